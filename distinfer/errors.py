@@ -1,0 +1,57 @@
+"""The errors that users see, each with its exit status. Any other exception is a bug in distinfer."""
+
+import difflib
+from collections.abc import Iterable
+
+KeyPath = tuple[str | int, ...]
+
+
+class DistinferError(Exception):
+    """Carries one short message. `at` is the key of the job that it is about, if any."""
+
+    exit_status = 1
+
+    def __init__(self, message: str, at: KeyPath = ()) -> None:
+        super().__init__(message)
+        self.at = at
+
+
+class JobFailed(DistinferError):
+    """The job stopped while running. Committed parts stay, and submitting again resumes it."""
+
+
+class Refused(DistinferError):
+    """The job was turned down before any row was written."""
+
+    exit_status = 2
+
+
+class TryLater(DistinferError):
+    """The job is sound, but its output is leased or its nodes did not come."""
+
+    exit_status = 75
+
+
+class RowFault(Exception):
+    """Some row among those given cannot be scored; the others can."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The closing words of a message about an unknown name."""
+    names = list(known)
+    by_lower_case = {known_name.lower(): known_name for known_name in names}
+    if nearest := difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.5):
+        return f"did you mean '{by_lower_case[nearest[0]]}'?"
+    return f"choose from {listing(names)}" if names else "there are none"
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    quoted = [f"'{name}'" for name in names]
+    rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest
+
+
+def one_line(error: object, most: int = 400) -> str:
+    """A library's message, cut to fit inside one of ours."""
+    text = " ".join(str(error).split())
+    return text if len(text) <= most else text[: most - 3] + "..."

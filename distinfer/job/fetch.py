@@ -1,0 +1,81 @@
+"""The entries of `fetch`."""
+
+from itertools import pairwise
+from typing import Annotated, Any, Self
+
+from pydantic import Discriminator, Tag, model_validator
+
+from distinfer.errors import suggest
+from distinfer.job.feed import PythonStep
+from distinfer.job.section import AsList, Count, Names, Section, Tolerance, not_yet, one_of, problem
+
+_PLAIN_STEPS = ("mean_pool", "cls_pool", "normalize", "softmax", "sigmoid", "argmax", "label")
+_LATER_STEPS = ("mean_chunks", "log_likelihood")
+_CASTS = ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
+# Steps that give something other than scores, and the steps that may come after each.
+_MAY_FOLLOW = {"argmax": ("cast",), "top_k": ("label", "cast"), "label": (), "cast": ()}
+
+
+class Step(Section):
+    """One step of `apply`, written as its name, `{top_k: N}` or `{cast: type}`."""
+
+    name: str
+    top_k: Count | None = None
+    cast: Annotated[str, one_of(*_CASTS)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, given: Any) -> Any:
+        mapping = isinstance(given, dict) and len(given) == 1
+        name = str(next(iter(given)) if mapping else given)
+        if name in _LATER_STEPS:
+            raise not_yet(f"'{name}'")
+        if name in _PLAIN_STEPS and not mapping:
+            return {"name": name}
+        if name in ("top_k", "cast") and mapping and given[name] is not None:
+            return {"name": name, **given}
+        if name in ("top_k", "cast"):
+            raise problem(f"'{name}' needs a value, as in {{top_k: 5}} or {{cast: float16}}")
+        if name in _PLAIN_STEPS:
+            raise problem(f"'{name}' takes no value")
+        raise problem(f"unknown step '{name}'; {suggest(name, [*_PLAIN_STEPS, 'top_k', 'cast'])}")
+
+
+class TensorFetch(Section):
+    shorthand = "tensor"
+    later = ("split_by", "length")
+
+    tensor: str | None = None
+    apply: Annotated[tuple[Step, ...], AsList] = ()
+    mask: str | None = None
+    labels: Names | None = None
+    tolerance: Tolerance | None = None
+
+    @model_validator(mode="after")
+    def _steps_in_order(self) -> Self:
+        for first, second in pairwise(step.name for step in self.apply):
+            if second not in _MAY_FOLLOW.get(first, (second,)):
+                raise problem(f"'{second}' cannot come after '{first}'", "apply")
+        for key, step_name in (("mask", "mean_pool"), ("labels", "label")):
+            if getattr(self, key) is not None and not self.applies(step_name):
+                raise problem(f"'{key}' is for the step '{step_name}', which 'apply' does not have", key)
+        return self
+
+    def applies(self, name: str) -> bool:
+        return any(step.name == name for step in self.apply)
+
+
+class PythonFetch(PythonStep):
+    tensors: Names | None = None
+    columns: Names = ()
+    tolerance: Tolerance | None = None
+
+
+def _kind(entry: Any) -> str:
+    is_python = isinstance(entry, PythonFetch) or (isinstance(entry, dict) and "python" in entry)
+    return "<python>" if is_python else "<tensor>"
+
+
+FetchEntry = Annotated[
+    Annotated[TensorFetch, Tag("<tensor>")] | Annotated[PythonFetch, Tag("<python>")], Discriminator(_kind)
+]

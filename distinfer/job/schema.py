@@ -1,0 +1,143 @@
+"""The job: every key, its type and its default."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, ByteSize, Field, model_validator
+
+from distinfer.job.feed import FeedEntry
+from distinfer.job.fetch import FetchEntry
+from distinfer.job.section import AsList, Count, Location, Names, Section, Tolerance, one_of, problem
+
+FP32_TOLERANCE = 0.001
+LOW_PRECISION_TOLERANCE = 0.02
+_COMPRESSIONS = {
+    "parquet": ("snappy", "zstd", "gzip", "brotli", "lz4", "none"),
+    "arrow": ("none", "zstd", "lz4"),
+    "jsonl": ("none", "gzip", "zstd"),
+}
+
+
+class Model(Section):
+    shorthand = "path"
+
+    path: Location
+    file: str | None = None
+
+
+class Input(Section):
+    shorthand = "path"
+
+    path: Annotated[tuple[Location, ...], AsList, Field(min_length=1)]
+    format: Annotated[str, one_of("parquet", "arrow", later=("csv", "tsv", "jsonl", "images"))] | None = None
+    missing: Annotated[str, one_of("refuse", "keep", "prune")] = "refuse"
+
+    @model_validator(mode="after")
+    def _not_on_the_hub(self) -> Self:
+        if any(path.startswith("hf://") for path in self.path):
+            raise problem("'hf://' names models only; download the dataset and give its folder")
+        return self
+
+
+class Output(Section):
+    shorthand = "path"
+
+    path: Location
+    format: Annotated[str, one_of(*_COMPRESSIONS)] = "parquet"
+    compression: str | None = None
+
+    @model_validator(mode="after")
+    def _writable(self) -> Self:
+        if self.path.startswith("hf://"):
+            raise problem("'hf://' names models only; give a folder")
+        if self.codec not in (known := _COMPRESSIONS[self.format]):
+            raise problem(f"{self.format} output takes one of: {', '.join(known)}", "compression")
+        return self
+
+    @property
+    def codec(self) -> str:
+        return self.compression or _COMPRESSIONS[self.format][0]
+
+    @property
+    def suffix(self) -> str:
+        outer = {"gzip": ".gz", "zstd": ".zst"}.get(self.codec, "") if self.format == "jsonl" else ""
+        return f".{self.format}{outer}"
+
+
+class ShardSize(Section):
+    rows: Count
+
+
+class Batch(Section):
+    rows: Count | None = None
+    tokens: Count | None = None
+
+
+class Parallel(Section):
+    later = ("pipeline", "tensor", "rings")
+
+    replicas: Count | None = None
+
+
+class MaxFailed(Section):
+    shorthand = "share"
+
+    share: Annotated[float, Field(ge=0, le=1)] | None = None
+    rows: Annotated[int, Field(ge=0)] | None = None
+
+    @model_validator(mode="after")
+    def _one_limit(self) -> Self:
+        if (self.share is None) == (self.rows is None):
+            raise problem("give a share from 0 to 1, or {rows: N}")
+        return self
+
+    def allowed(self, rows: int) -> int:
+        # The small term keeps 0.29 of 100 rows from rounding down to 28.
+        return self.rows if self.rows is not None else math.floor((self.share or 0) * rows + 1e-9)
+
+
+class Partitioning(Section):
+    min_nodes: Count = 3
+    exclude_ops: Names = ()
+    exclude_tensors: Names = ()
+
+
+class TensorRT(Section):
+    workspace: ByteSize | None = None
+    optimization_level: Annotated[int, Field(ge=0, le=5)] = 3
+    tf32: bool = False
+
+
+class Job(Section):
+    model: Model
+    input: Input
+    output: Output
+    feed: Annotated[tuple[FeedEntry, ...], AsList] = ()
+    fetch: Annotated[dict[str, FetchEntry], Field(min_length=1)] | None = None
+    keep: Annotated[Names | None, BeforeValidator(lambda keep: None if keep == "all" else keep)] = None
+    precision: Annotated[Literal["fp32", "fp16"], one_of("fp32", "fp16", later=("bf16", "int8", "fp8", "auto"))] = (
+        "fp32"
+    )
+    tolerance: Tolerance | None = None
+    device: Annotated[str, one_of("auto", "cpu", "gpu")] = "auto"
+    backend: Annotated[str, one_of("auto", "tensorrt", "onnxruntime", later=("native", "openvino"))] = "auto"
+    shard: ShardSize | None = None
+    batch: Batch = Field(default_factory=Batch)
+    parallel: Parallel = Field(default_factory=Parallel)
+    cluster: Annotated[str, Field(min_length=1)] = "auto"
+    max_failed: MaxFailed = Field(default_factory=lambda: MaxFailed(share=0.001))
+    partition: Partitioning = Field(default_factory=Partitioning)
+    tensorrt: TensorRT = Field(default_factory=TensorRT)
+
+    @model_validator(mode="after")
+    def _backend_suits_device(self) -> Self:
+        if (self.backend, self.device) in (("tensorrt", "cpu"), ("onnxruntime", "gpu")):
+            raise problem(f"'{self.backend}' does not run on 'device: {self.device}'", "backend")
+        if self.cluster not in ("auto", "local") and ":" not in self.cluster:
+            raise problem("expected 'auto', 'local' or a Ray address such as 'head:6379'", "cluster")
+        return self
+
+    @property
+    def wanted_device(self) -> str:
+        """`device`, or the one that a named backend implies."""
+        return {"tensorrt": "gpu", "onnxruntime": "cpu"}.get(self.backend, self.device)

@@ -1,0 +1,57 @@
+"""YAML text to plain values, with the line of each key."""
+
+import re
+from typing import Any, ClassVar
+
+import yaml
+
+from distinfer.errors import KeyPath
+
+_MOST_VALUES = 100_000  # aliases can make a short file expand without end
+_MOST_DEPTH = 32
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads as text all that is not plainly a number, so `no`, `007` and `2024-01-02` can name columns."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+
+
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9]*(_[0-9]{3})*)",
+    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+|\.inf)|\.nan",
+    "merge": r"<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"({_pattern})\Z"), None)
+
+
+def parse(text: str | bytes) -> tuple[Any, dict[KeyPath, int]]:
+    """Raises `yaml.YAMLError` for malformed text and for a key that stands twice."""
+    loader = _Loader(text)
+    lines: dict[KeyPath, int] = {}
+    try:
+        root = loader.get_single_node()
+    except RecursionError:
+        raise yaml.YAMLError(f"nested more than {_MOST_DEPTH} deep") from None
+    if root is None:
+        return None, lines
+    _record_lines(root, (), lines)
+    return loader.construct_document(root), lines
+
+
+def _record_lines(node: yaml.Node, path: KeyPath, lines: dict[KeyPath, int]) -> None:
+    if len(path) > _MOST_DEPTH or len(lines) > _MOST_VALUES:
+        limit = f"nested more than {_MOST_DEPTH} deep, or more than {_MOST_VALUES:,} values"
+        raise yaml.MarkedYAMLError(problem=limit, problem_mark=node.start_mark)
+    children: list[tuple[str | int, yaml.Node, yaml.Node]] = []
+    if isinstance(node, yaml.MappingNode):
+        children = [(str(key.value), key, value) for key, value in node.value]
+    elif isinstance(node, yaml.SequenceNode):
+        children = [(index, item, item) for index, item in enumerate(node.value)]
+    for name, start, child in children:
+        if (*path, name) in lines:
+            raise yaml.MarkedYAMLError(problem=f"the key '{name}' stands twice", problem_mark=start.start_mark)
+        lines[*path, name] = start.start_mark.line + 1
+        _record_lines(child, (*path, name), lines)

@@ -1,0 +1,54 @@
+"""A rank's plan as a flat list of instructions over numbered slots, with its copies and frees."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from distinfer.program.plan import RankPlan
+
+
+@dataclass(frozen=True)
+class Instruction:
+    action: Literal["upload", "download", "run"]
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    partition: int | None = None
+    frees: tuple[int, ...] = ()  # slots that nothing reads after this
+
+
+@dataclass(frozen=True)
+class Schedule:
+    slots: tuple[str, ...]  # the tensor in each; one that is on both the host and the GPU has two
+    inputs: dict[str, int]
+    outputs: dict[str, int]
+    instructions: tuple[Instruction, ...]
+
+
+def schedule(plan: RankPlan, outputs: Sequence[str]) -> Schedule:
+    """Inputs and `outputs` are on the host. Each tensor crosses between host and GPU at most once."""
+    slots: dict[tuple[str, bool], int] = {}
+    instructions: list[Instruction] = []
+
+    def new_slot(name: str, on_gpu: bool) -> int:
+        return slots.setdefault((name, on_gpu), len(slots))
+
+    def bring(names: Sequence[str], on_gpu: bool) -> tuple[int, ...]:
+        if absent := [name for name in names if (name, on_gpu) not in slots]:
+            sources = tuple(slots[name, not on_gpu] for name in absent)
+            targets = tuple(new_slot(name, on_gpu) for name in absent)
+            instructions.append(Instruction("upload" if on_gpu else "download", sources, targets))
+        return tuple(slots[name, on_gpu] for name in names)
+
+    inputs = {name: new_slot(name, False) for name in plan.inputs}
+    for number, partition in enumerate(plan.partitions):
+        reads = bring(partition.inputs, partition.on_gpu)
+        writes = tuple(new_slot(name, partition.on_gpu) for name in partition.outputs)
+        instructions.append(Instruction("run", reads, writes, number))
+    results = dict(zip(outputs, bring(outputs, False), strict=True))
+
+    needed_later = set(results.values())
+    for position, instruction in reversed(list(enumerate(instructions))):
+        touched = {*instruction.reads, *instruction.writes}
+        instructions[position] = replace(instruction, frees=tuple(sorted(touched - needed_later)))
+        needed_later |= touched
+    return Schedule(tuple(name for name, _ in slots), inputs, results, tuple(instructions))
