@@ -1,0 +1,100 @@
+"""Compiles the job's pre- and post-processing into the graph, so that it runs on the device."""
+
+import numpy as np
+import onnx_ir as ir
+
+from distinfer.program.edits import ROUNDING_STEPS, Edits, Pixels, Tail
+from distinfer.program.graph import Builder, Program, values_by_name
+
+PREFIX = "job"
+_FLOAT = ir.DataType.FLOAT
+_SMALLEST_NORM = 1e-12
+
+
+def add_job_steps(program: Program, edits: Edits) -> int:
+    """Afterwards every input is per row and the outputs are `edits.outputs`. Returns how many nodes it added."""
+    graph, before = program.graph, len(program.graph)
+    build, values = Builder(program, PREFIX), values_by_name(program)
+    for mask in sorted({tail.mask for tail in edits.tails if tail.mask and tail.mask not in values}):
+        values[mask] = ir.val(mask, ir.DataType.INT64, [None, None])
+        graph.inputs.append(values[mask])
+    graph.outputs.clear()
+    for tail in edits.tails:
+        _add_tail(build, tail, values)
+    for name, data in edits.constants.items():
+        value = values[name]
+        value.replace_all_uses_with(build.constant(data, value.dtype or _FLOAT))
+        graph.inputs.remove(value)
+    for name, pixels in edits.pixels.items():
+        _take_pixels(build, values[name], pixels)
+    graph.sort()
+    return len(graph) - before
+
+
+def _take_pixels(build: Builder, image: ir.Value, pixels: Pixels) -> None:
+    dims = list(image.shape or [None] * 4)
+    rows, height, width = (dims[0], *dims[2:]) if pixels.channels_first else dims[:3]
+    encoded = ir.val(image.name, ir.DataType.UINT8, ir.Shape([rows, height, width, len(pixels.factor)]))
+    per_channel = (-1, 1, 1) if pixels.channels_first else (-1,)
+    result = build.cast(encoded, _FLOAT)
+    if pixels.channels_first:
+        result = build("Transpose", result, perm=[0, 3, 1, 2])
+    for op_type, numbers in (("Mul", pixels.factor), ("Add", pixels.offset)):
+        result = build(op_type, result, build.constant(np.reshape(numbers, per_channel), _FLOAT))
+    result.dtype = _FLOAT
+    image.replace_all_uses_with(build.cast(result, image.dtype or _FLOAT))
+    build.graph.inputs[list(build.graph.inputs).index(image)] = encoded
+
+
+def _add_tail(build: Builder, tail: Tail, values: dict[str, ir.Value]) -> None:
+    def output(name: str, value: ir.Value) -> None:
+        result = build("Identity", value)
+        result.name = name
+        build.graph.outputs.append(result)
+
+    value = values[tail.tensor]
+    dtype = ir.DataType.DOUBLE if value.dtype == ir.DataType.DOUBLE else _FLOAT
+    if tail.applies("mean_pool", "normalize", "softmax", "sigmoid") or value.dtype == ir.DataType.BFLOAT16:
+        value = build.cast(value, dtype)
+    rounded = False
+    for step, argument in tail.steps:
+        if step in ROUNDING_STEPS and not rounded:
+            output(tail.checked, value)
+            rounded = True
+        if step == "top_k":
+            assert tail.classes
+            value, indices = _top_k(build, value, int(argument or 1))
+            output(tail.classes, indices)
+        elif step == "cast":
+            value = build.cast(value, ir.DataType.from_numpy(np.dtype(str(argument))))
+        elif step == "mean_pool":
+            value = _mean_pool(build, value, values[tail.mask] if tail.mask else None, dtype)
+        elif step == "cls_pool":
+            value = build("Gather", value, build.constant(0), axis=1)
+        elif step == "normalize":
+            norm = build("ReduceL2", value, axes=[-1], keepdims=1)
+            value = build("Div", value, build("Max", norm, build.constant(_SMALLEST_NORM, dtype)))
+        elif step == "softmax":
+            value = build("Softmax", value, axis=-1)
+        elif step == "sigmoid":
+            value = build("Sigmoid", value)
+        else:
+            value = build("ArgMax", value, axis=-1, keepdims=0)
+    output(tail.value, value)
+
+
+def _mean_pool(build: Builder, tokens: ir.Value, mask: ir.Value | None, dtype: ir.DataType) -> ir.Value:
+    if mask is None:
+        return build("ReduceMean", tokens, axes=[1], keepdims=0)
+    weights = build.cast(mask, dtype)
+    count = build("Max", build("ReduceSum", weights, axes=[1], keepdims=1), build.constant(_SMALLEST_NORM, dtype))
+    total = build("MatMul", build("Unsqueeze", weights, axes=[1]), tokens)
+    return build("Div", build("Squeeze", total, axes=[1]), count)
+
+
+def _top_k(build: Builder, scores: ir.Value, k: int) -> tuple[ir.Value, ir.Value]:
+    if build.opset < 10:
+        values, indices = build.node("TopK", scores, outputs=2, axis=-1, k=k).outputs
+    else:
+        values, indices = build.node("TopK", scores, build.constant([k]), outputs=2, axis=-1).outputs
+    return values, indices

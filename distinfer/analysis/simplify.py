@@ -1,0 +1,37 @@
+"""Removes work that does not depend on the rows, or that no fetch needs."""
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from distinfer.program.graph import Program, reads
+
+
+def simplify(program: Program) -> int:
+    """Returns how many nodes went.
+
+    onnxscript's full optimiser is left out: it hides LayerNorm from ONNX Runtime's own fusion.
+    """
+    before = len(program.graph)
+    ir.passes.Sequential(common.RemoveUnusedNodesPass(), common.IdentityEliminationPass())(program)
+    if any(all(value.const_value is not None for value in reads(node)) for node in program.graph):
+        from onnxscript import optimizer  # slow to import, and most small models have nothing to fold
+
+        optimizer.fold_constants_ir(program, should_fold=_may_fold)
+    ir.passes.Sequential(
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        common.CommonSubexpressionEliminationPass(),
+        common.RemoveUnusedNodesPass(),
+        common.OutputFixPass(),
+        common.ClearMetadataAndDocStringPass(),
+        common.NameFixPass(),
+    )(program)
+    return before - len(program.graph)
+
+
+def remove_unused(program: Program) -> None:
+    common.RemoveUnusedNodesPass()(program)
+
+
+def _may_fold(node: ir.Node) -> bool | None:
+    # Folding these would turn a quantised model back into a float one.
+    return False if node.op_type in ("DequantizeLinear", "QuantizeLinear") else None

@@ -1,0 +1,66 @@
+"""The files that lie beside a model: its tokenizer, labels and image settings."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from distinfer.cache import file_digest
+from distinfer.errors import Refused, one_line
+
+SIDE_FILES = (
+    "config.json",
+    "preprocessor_config.json",
+    "sentence_bert_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
+_NO_REAL_LIMIT = 1_000_000  # tokenizers without a limit declare 1e30
+
+
+class ModelFolder:
+    """Looks in each of `folders` in turn. What it consults goes into `consulted`, for the job's fingerprint."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self._folders = folders
+        self.consulted: dict[str, str] = {}
+
+    def find(self, name: str) -> Path | None:
+        path = next((folder / name for folder in self._folders if (folder / name).is_file()), None)
+        self.consulted[name] = file_digest(path) if path else "absent"
+        return path
+
+    def settings(self, name: str) -> dict[str, Any]:
+        path = self.find(name)
+        try:
+            settings = json.loads(path.read_bytes()) if path else {}
+        except ValueError as error:
+            raise Refused(f"{path} is not valid JSON: {one_line(error)}", ("model",)) from None
+        if not isinstance(settings, dict):
+            raise Refused(f"{path} does not hold a JSON object", ("model",))
+        return settings
+
+    def labels(self) -> tuple[str, ...] | None:
+        names = self.settings("config.json").get("id2label") or {}
+        return tuple(str(names.get(str(index), index)) for index in range(len(names))) or None
+
+    def position_limit(self) -> int | None:
+        """The most tokens that the model has positions for."""
+        config = self.settings("config.json")
+        limit: int | None = config.get("max_position_embeddings") or config.get("n_positions")
+        return limit and limit - self.first_position()
+
+    def first_position(self) -> int:
+        """Some families count positions from after the padding id."""
+        family = self.settings("config.json").get("model_type")
+        return 2 if family in ("roberta", "xlm-roberta", "camembert", "mpnet") else 0
+
+    def max_length(self) -> int | None:
+        """Where the model's own library cuts a text."""
+        for name, key in (
+            ("sentence_bert_config.json", "max_seq_length"),
+            ("tokenizer_config.json", "model_max_length"),
+        ):
+            if 0 < (length := self.settings(name).get(key) or 0) < _NO_REAL_LIMIT:
+                return int(length)
+        return None
