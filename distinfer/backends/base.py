@@ -1,0 +1,35 @@
+"""The life of a partition in any backend: load it once, then open one kernel for each lane that runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from distinfer.program.plan import Partition
+from distinfer.program.support import Support
+
+if TYPE_CHECKING:
+    from distinfer.backends.cuda import Stream
+
+# From a partition's inputs to its outputs, on the backend's device. Outputs are new arrays that the caller owns.
+# A kernel serves one thread at a time, and raises RowFault where the rows' own values are to blame.
+Kernel = Callable[[Sequence[Any]], Sequence[Any]]
+
+
+class BackendRefusal(Exception):
+    """The backend cannot build or load this partition here, so the next backend gets it."""
+
+
+class Loaded(Protocol):
+    artefacts: tuple[str, ...]  # cache entries that save another node the build
+
+    def open(self, stream: Stream | None) -> Kernel:
+        """Kernels share the weights. Those on a GPU queue their work on `stream`."""
+
+
+class Backend(Support, Protocol):
+    @property
+    def identity(self) -> str:
+        """All that decides what it builds, besides the partition: versions, settings, the kind of GPU."""
+
+    def load(self, partition: Partition) -> Loaded: ...

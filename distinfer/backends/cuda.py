@@ -1,0 +1,64 @@
+"""Buffers, streams and copies on the GPU, through CuPy. A process sees one GPU as its own: the first."""
+
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any
+
+import cupy
+import cupyx
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+
+def gpu_kind() -> str:
+    """Engines carry over between GPUs of one kind."""
+    properties = cupy.cuda.runtime.getDeviceProperties(0)
+    return f"{properties['name'].decode()} (sm_{properties['major']}{properties['minor']})"
+
+
+class Stream:
+    """One lane's queue of GPU work. Lanes run side by side, so one copies while another computes.
+
+    Use it inside `with`: CuPy then pools memory by stream, and a freed buffer is reused only by later work on it.
+    """
+
+    def __init__(self) -> None:
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._in_flight: list[object] = []
+        self.handle: int = self._stream.ptr
+
+    def __enter__(self) -> None:
+        self._stream.__enter__()
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        try:
+            self.wait()
+        finally:
+            self._stream.__exit__(kind, error, trace)
+
+    def empty(self, shape: Sequence[int], dtype: DTypeLike) -> Any:
+        return cupy.empty(tuple(shape), dtype)
+
+    def upload(self, arrays: Sequence[NDArray[Any]]) -> list[Any]:
+        """Returns at once. Copies from pageable memory would block, so the data is pinned first."""
+        results = [self.empty(array.shape, array.dtype) for array in arrays]
+        for array, result in zip(arrays, results, strict=True):
+            if array.size:
+                pinned = cupyx.empty_pinned(array.shape, array.dtype)
+                np.copyto(pinned, array)
+                result.set(pinned, stream=self._stream)
+                self._in_flight.append(pinned)
+        return results
+
+    def download(self, arrays: Sequence[Any]) -> list[NDArray[Any]]:
+        """Waits for the results, which lie in pinned memory."""
+        results = [(cupyx.empty_pinned if array.size else np.empty)(array.shape, array.dtype) for array in arrays]
+        for array, result in zip(arrays, results, strict=True):
+            if array.size:
+                array.get(stream=self._stream, out=result, blocking=False)
+        self.wait()
+        return results
+
+    def wait(self) -> None:
+        self._stream.synchronize()
+        self._in_flight.clear()

@@ -1,0 +1,82 @@
+"""Runs batches, finds the rows that make one fail, and puts results back in order without their padding."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from distinfer.errors import JobFailed, RowFault
+from distinfer.runtime.batching import BatchRules
+from distinfer.runtime.rows import Array, Index, Ragged, RowSet, Tensors
+
+T = TypeVar("T")
+Run = Callable[[dict[str, Array]], dict[str, Array]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One row of an output. None is a size that varies; `follows` names the padded input that an axis is as long as."""
+
+    dtype: str
+    shape: tuple[int | None, ...]
+    follows: dict[int, str] = field(default_factory=dict)
+
+
+@dataclass
+class Outcome(Generic[T]):
+    pieces: list[tuple[Index, T]] = field(default_factory=list)
+    errors: dict[int, str] = field(default_factory=dict)
+
+
+def isolate(work: Callable[[Index], T], index: Index) -> Outcome[T]:
+    """Does `work` on all rows, or else on halves, until each row that raises RowFault stands alone."""
+    outcome: Outcome[T] = Outcome()
+    waiting = [index] if len(index) else []
+    while waiting:
+        rows = waiting.pop()
+        try:
+            outcome.pieces.append((rows, work(rows)))
+        except RowFault as fault:
+            if len(rows) == 1:
+                outcome.errors[int(rows[0])] = str(fault)
+            else:
+                waiting += [rows[len(rows) // 2 :], rows[: len(rows) // 2]]
+    return outcome
+
+
+def run_batch(run: Run, rows: RowSet, index: Index, rules: BatchRules) -> dict[str, Array]:
+    filled = rules.filled(index)
+    outputs = run(rows.batch(filled))
+    for name, array in outputs.items():
+        if array.shape[:1] != (len(filled),):
+            raise RowFault(f"'{name}' has the shape {list(array.shape)}, not one entry for each of {len(filled)} rows")
+    return {name: array[: len(index)] for name, array in outputs.items()}
+
+
+def in_row_order(
+    pieces: Sequence[tuple[Index, Mapping[str, Array]]], name: str, layout: Layout, rows: RowSet
+) -> Tensors:
+    """One output for all of `rows`. Those that no piece covers are zero or empty."""
+    if None not in layout.shape:
+        shape = tuple(size or 0 for size in layout.shape)
+        result = np.zeros((rows.count, *shape), layout.dtype)
+        for index, outputs in pieces:
+            if outputs[name].shape[1:] != shape:
+                raise JobFailed(
+                    f"'{name}' has the shape {list(outputs[name].shape[1:])} in one row and {list(shape)} in all of "
+                    "the sample; outputs whose length depends on the values are not yet supported"
+                )
+            result[index] = outputs[name]
+        return result
+
+    shapes = np.zeros((rows.count, len(layout.shape)), np.int64)
+    for index, outputs in pieces:
+        shapes[index] = outputs[name].shape[1:]
+        for axis, source in layout.follows.items():
+            shapes[index, axis] = np.minimum(shapes[index, axis], rows.lengths(source)[index])
+    ragged = Ragged(np.empty(shapes.prod(axis=1).sum(), layout.dtype), shapes)
+    for index, outputs in pieces:
+        for row, array in zip(index.tolist(), outputs[name], strict=True):
+            ragged[row][...] = array[tuple(map(slice, shapes[row]))]
+    return ragged

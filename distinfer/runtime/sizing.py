@@ -1,0 +1,110 @@
+"""Chooses the size of batches from the sample, and describes the batches that will come."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from distinfer.errors import Refused
+from distinfer.job.schema import Batch
+from distinfer.runtime.batching import BatchRules, Mode, token_counts
+from distinfer.runtime.reference import Reference, Sample
+from distinfer.runtime.rows import Row, RowSet
+
+if TYPE_CHECKING:
+    from distinfer.analysis.shape_ranges import Envelope
+
+# A CPU core does best on what fits its cache; a GPU needs enough to fill it.
+_TOKENS = {False: 512, True: 16_384}
+_BATCH_BYTES = {False: 512 << 10, True: 32 << 20}
+_MOST_ROWS = {False: 4096, True: 16_384}
+_TINY_MODEL_BYTES = 1 << 20  # so cheap that a small batch would be all overhead
+_OUTPUT_BYTES = _WINDOW_BYTES = 64 << 20
+_SORTED_ROWS = {False: 4096, True: 32_768}
+_MOST_WINDOW_ROWS = 65_536
+_SHORTEST_BUCKET, _BUCKET_RATIO = 32, 4
+
+
+def mean_bytes(rows: list[Row]) -> int:
+    return max(1, sum(array.nbytes for row in rows for array in row.values()) // len(rows))
+
+
+def batch_rules(
+    wish: Batch, reference: Reference, sequences: tuple[str, ...], weight_bytes: int, on_gpu: bool
+) -> BatchRules:
+    fixed_rows = reference.fixed_rows
+    if wish.tokens and not sequences:
+        raise Refused("this job feeds no text or lists, so give {rows: N}", ("batch", "tokens"))
+    if fixed_rows and wish.rows not in (None, fixed_rows):
+        raise Refused(f"the model's batch size is fixed at {fixed_rows}", ("batch", "rows"))
+    if fixed_rows or reference.mode is Mode.SINGLE:
+        return BatchRules(reference.mode, reference.fewest_rows, reference.fewest_rows, None, sequences)
+    tokens = wish.tokens or (
+        _TOKENS[on_gpu or weight_bytes < _TINY_MODEL_BYTES] if sequences and not wish.rows else None
+    )
+    fitting = _OUTPUT_BYTES // mean_bytes(reference.expected)
+    if not tokens:
+        fitting = min(fitting, _BATCH_BYTES[on_gpu] // mean_bytes(reference.rows))
+    rows = wish.rows or min(_MOST_ROWS[on_gpu], _power_of_two(fitting))
+    return BatchRules(reference.mode, max(rows, reference.fewest_rows), reference.fewest_rows, tokens, sequences)
+
+
+def window_rows(reference: Reference, rules: BatchRules, on_gpu: bool) -> int:
+    """How many rows are sorted together: enough to keep padding low, within a bound on memory."""
+    fitting = _WINDOW_BYTES // (mean_bytes(reference.rows) + mean_bytes(reference.expected))
+    rows = max(1, min(fitting, _SORTED_ROWS[on_gpu] if rules.sequences else _MOST_WINDOW_ROWS))
+    return rows if rules.tokens else max(1, rows // rules.most_rows) * rules.most_rows
+
+
+def envelopes(sample: Sample, rules: BatchRules, longest: int | None) -> list[Envelope]:
+    """The families of batches to build engines for. `longest` is the limit on a text's tokens, if there is one.
+
+    Padded inputs get a family for each band of lengths: one for all would have to hold most rows at most length.
+    """
+    from distinfer.analysis.shape_ranges import Envelope, Example
+
+    rows = [row for row in sample.rows if all(array.size for array in row.values())] or sample.rows
+    free = [name for name, padding in sample.padding.items() if not padding.length]
+
+    def example(pick: str, length: int | None, count: int) -> Example:
+        row = {}
+        for name, array in rows[len(rows) // 2].items():
+            shapes = np.array([other[name].shape for other in rows], np.int64).reshape(len(rows), -1)
+            shape = list({"low": shapes.min(axis=0), "typical": array.shape, "high": shapes.max(axis=0)}[pick])
+            if name in sample.padding:
+                shape[0] = sample.padding[name].length or length
+            row[name] = np.resize(array, shape)
+        return Example(row, count)
+
+    tokens = token_counts(RowSet.of(rows, sample.padding), rules.sequences)
+    if not free:
+        typical, most = rules.rows_at(int(np.median(tokens))), rules.rows_at(int(tokens.min()))
+        return [
+            Envelope(
+                example("low", None, rules.fewest_rows), example("typical", None, typical), example("high", None, most)
+            )
+        ]
+
+    longest = longest or max(_SHORTEST_BUCKET, 2 * _power_of_two(int(tokens.max())))
+    # Where padding is not allowed, the model may not take shorter rows than those seen.
+    low = shortest = 1 if rules.mode is Mode.PADDED else max(1, int(tokens.min()))
+    families, high = [], _SHORTEST_BUCKET
+    while low <= longest:
+        if (high := min(high, longest)) >= low:
+            middle = max(low, high // 2)
+            families.append(
+                Envelope(
+                    example("low", shortest, rules.fewest_rows),
+                    example("typical", middle, rules.rows_at(middle)),
+                    example("high", high, rules.rows_at(low)),
+                )
+            )
+            low = high + 1
+        high *= _BUCKET_RATIO
+    return families
+
+
+def _power_of_two(number: int) -> int:
+    """Rounds down, so that similar data gives the same engines."""
+    return 1 << max(number, 1).bit_length() - 1
