@@ -1,0 +1,1 @@
+"""Shards, readers, feeds, fetches and the output folder."""

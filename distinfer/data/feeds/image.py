@@ -1,0 +1,135 @@
+"""Feeds images: decodes, resizes and crops them on the cores. The graph does the rest, so only bytes are uploaded."""
+
+import errno
+import io
+import math
+import os
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+from urllib.parse import unquote
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from distinfer.data.arrays import plain
+from distinfer.data.feeds.base import Encoder, Feed, Workshop
+from distinfer.data.feeds.image_settings import ImageSettings
+from distinfer.data.reader import Window
+from distinfer.errors import JobFailed, RowFault, one_line
+from distinfer.job.feed import Resize
+from distinfer.runtime.rows import Array, Ragged, RowSet
+
+_MOST_PIXELS = 80_000_000
+# Raster formats only: Pillow hands some others, such as EPS, to another program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
+_BAD_PATH = (errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG)
+
+
+@dataclass(frozen=True)
+class Images(Feed):
+    sample_rows: ClassVar[int] = 8
+
+    to: str
+    settings: ImageSettings
+
+    def open(self, workshop: Workshop) -> Encoder:
+        pool = workshop.resources.enter_context(ThreadPoolExecutor(workshop.cores, "decode"))
+        return partial(self._encode, pool)
+
+    def _encode(self, pool: Executor, window: Window, rows: RowSet) -> None:
+        def attempt(cell: Any, folder: str) -> Array | RowFault:
+            try:
+                return self._prepared(_decoded(_bytes_of(cell, folder)))
+            except RowFault as fault:
+                return fault
+
+        arrays = []
+        for row, result in enumerate(
+            pool.map(attempt, plain(window.column(self.columns[0])).to_pylist(), window.folders())
+        ):
+            if isinstance(result, RowFault):
+                rows.fail([row], f"the image in '{self.columns[0]}' {result}")
+            arrays.append(np.zeros((0, 0, 0), np.uint8) if isinstance(result, RowFault) else result)
+        rows.tensors[self.to] = Ragged.of(arrays)
+
+    def _prepared(self, image: Image.Image) -> Array:
+        settings = self.settings
+        mode = "L" if settings.channels == "gray" else "RGB"
+        image = image if image.mode == mode else image.convert(mode)
+        if settings.resize:
+            image = _resized(image, settings.resize, settings.resample)
+        if settings.crop:
+            (height, width) = settings.crop
+            top, left = (image.height - height) // 2, (image.width - width) // 2
+            image = image.crop((left, top, left + width, top + height))
+        if any(
+            need not in (None, size) for need, size in zip(settings.required, (image.height, image.width), strict=True)
+        ):
+            raise RowFault(f"comes out {image.height} high and {image.width} wide, which the model does not take")
+        pixels = np.asarray(image).reshape(image.height, image.width, -1)
+        return pixels[..., ::-1] if settings.channels == "bgr" else pixels
+
+
+def _bytes_of(cell: Any, folder: str) -> bytes:
+    if isinstance(cell, dict):
+        cell = cell.get("bytes") or cell.get("path")
+    if not cell:
+        raise RowFault("is null" if cell is None else "is empty")
+    if isinstance(cell, bytes):
+        return cell
+    path = unquote(cell.removeprefix("file://")) if cell.startswith("file://") else cell
+    if "://" in path:
+        raise RowFault(f"is at a '{path.partition('://')[0]}://' address, which is not yet supported")
+    try:
+        with open(os.path.join(folder, path), "rb") as file:
+            return file.read()
+    except ValueError:
+        raise RowFault("has a path with a null byte") from None
+    except OSError as error:
+        if error.errno in _BAD_PATH:
+            raise RowFault(f"cannot be read: {error.strerror}: {one_line(cell, 200)}") from None
+        raise JobFailed(f"cannot read the image {error.filename}: {error.strerror}") from None
+
+
+def _decoded(data: bytes) -> Image.Image:
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        _limit(image.width, image.height)
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+    except UnidentifiedImageError:
+        raise RowFault("is in no known format") from None
+    except (RowFault, MemoryError):
+        raise
+    except Exception as error:  # decoders raise many kinds for a damaged file
+        raise RowFault(f"cannot be decoded: {one_line(error)}") from None
+    return image
+
+
+def _limit(width: int, height: int) -> None:
+    if width * height > _MOST_PIXELS:
+        raise RowFault(f"has, or would have, {width} x {height} pixels; the limit is {_MOST_PIXELS:,}")
+
+
+def _resized(image: Image.Image, resize: Resize, resample: int) -> Image.Image:
+    if resize.size:
+        return image.resize(resize.size[::-1], resample)
+    short, long = sorted(image.size)
+    size = list(image.size)
+    if resize.shortest and not (resize.longest and long * resize.shortest > resize.longest * short):
+        size = [side * resize.shortest // short for side in size]
+    elif resize.longest:
+        size = [max(1, round(side * resize.longest / long)) for side in size]
+    step = resize.multiple_of or 1
+    if resize.pad is None:
+        size = [max(step, round(side / step) * step) for side in size]
+    _limit(*size)
+    image = image.resize((size[0], size[1]), resample)
+    if resize.pad is None:
+        return image
+    width, height = (math.ceil(side / step) * step if resize.multiple_of else resize.longest or side for side in size)
+    canvas = Image.new(image.mode, (width, height), (resize.pad,) * len(image.getbands()))
+    canvas.paste(image)
+    return canvas

@@ -1,0 +1,1 @@
+"""Part files, job state and the commit."""

@@ -1,0 +1,43 @@
+"""What decides a job's results. A job whose fingerprint differs may not add to an output."""
+
+from distinfer.cache import digest
+from distinfer.data.binding import Binding
+from distinfer.errors import Refused
+from distinfer.job.schema import Job
+from distinfer.models.locate import LocatedModel
+
+# These decide only speed, policy or where things are. A file that a key points to counts by its content.
+_NOT_OF_THE_RESULT = {
+    *("model", "input", "output", "tolerance", "device", "backend", "shard", "batch"),
+    *("parallel", "cluster", "max_failed", "partition", "tensorrt"),
+}
+
+
+def fingerprint(job: Job, model: LocatedModel, binding: Binding) -> dict[str, str]:
+    """A digest for each thing, by a name that a message can use."""
+    # Defaults are left out, so that a key added in a later release changes no fingerprint.
+    keys = job.model_dump(
+        mode="json",
+        exclude_defaults=True,
+        exclude={
+            **dict.fromkeys(_NOT_OF_THE_RESULT, True),
+            "feed": {"__all__": {"tokenizer"}},
+            "fetch": {"__all__": {"tolerance"}},
+        },
+    )
+    return {
+        "the model's graph or weights": model.files.key,
+        "the tokenizer or the Python steps": digest(sorted(files.key for files in binding.files)),
+        **{f"the model's {name}": found for name, found in model.folder.consulted.items()},
+        **{f"'{key}'": digest(keys.get(key)) for key in Job.model_fields if key not in _NOT_OF_THE_RESULT},
+        "'output.format'": job.output.suffix,
+    }
+
+
+def require_same(stored: dict[str, str], current: dict[str, str]) -> None:
+    if changed := [name for name, found in stored.items() if current.get(name, found) != found]:
+        raise Refused(
+            f"the output holds results of another job: {' and '.join(changed)} changed. "
+            "Use another output, or --overwrite to start afresh",
+            ("output",),
+        )

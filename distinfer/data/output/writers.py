@@ -1,0 +1,95 @@
+"""Writes one part in the output's format."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import IO
+
+import pyarrow as pa
+import pyarrow.ipc
+import pyarrow.parquet as pq
+import pydantic_core
+
+from distinfer.data.arrays import element_type, is_text
+from distinfer.job.schema import Output
+
+Write = Callable[[pa.Table], None]
+_ROW_GROUP_BYTES = 32 << 20
+
+
+@contextmanager
+def open_part(path: Path, output: Output, schema: pa.Schema) -> Iterator[Write]:
+    """The part is whole and on the disk once the block has ended without an error."""
+    with pa.OSFile(str(path), "wb") as file, _WRITERS[output.format](file, output.codec, schema) as write:
+        yield write
+    sync(path)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _gathered(write: Write, most_bytes: float) -> Iterator[Write]:
+    tables: list[pa.Table] = []
+    size = 0
+
+    def gather(table: pa.Table) -> None:
+        nonlocal size
+        tables.append(table)
+        if (size := size + table.nbytes) >= most_bytes:
+            write(pa.concat_tables(tables))
+            tables[:], size = [], 0
+
+    yield gather
+    if tables:
+        write(pa.concat_tables(tables))
+
+
+@contextmanager
+def _parquet(file: IO[bytes], codec: str, schema: pa.Schema) -> Iterator[Write]:
+    # Looking for repeats among floats is slow and finds none; nor is anything looked up by a list's range.
+    repeating = [field.name for field in schema if is_text(field.type) or pa.types.is_dictionary(field.type)]
+    flat = [field.name for field in schema if not element_type(field.type)[1]]
+    with (
+        pq.ParquetWriter(file, schema, compression=codec, use_dictionary=repeating, write_statistics=flat) as writer,
+        _gathered(writer.write_table, _ROW_GROUP_BYTES) as write,
+    ):
+        yield write
+
+
+@contextmanager
+def _arrow(file: IO[bytes], codec: str, schema: pa.Schema) -> Iterator[Write]:
+    options = pa.ipc.IpcWriteOptions(compression=None if codec == "none" else codec, unify_dictionaries=True)
+    # An Arrow file has one dictionary for each column, so such a part is written in one piece.
+    most_bytes = float("inf") if "dictionary<" in str(schema.types) else 0
+    with pa.ipc.new_file(file, schema, options=options) as writer, _gathered(writer.write_table, most_bytes) as write:
+        yield write
+
+
+@contextmanager
+def _jsonl(file: IO[bytes], codec: str, schema: pa.Schema) -> Iterator[Write]:
+    # Python's own types would lose nanoseconds.
+    timed = [
+        f.with_type(pa.string()) if pa.types.is_timestamp(f.type) or pa.types.is_time(f.type) else f for f in schema
+    ]
+
+    def write(table: pa.Table) -> None:
+        for batch in table.cast(pa.schema(timed)).to_batches(1024):
+            lines = (pydantic_core.to_json(row, bytes_mode="base64", inf_nan_mode="null") for row in batch.to_pylist())
+            stream.write(b"\n".join([*lines, b""]))
+
+    with pa.output_stream(file, compression=None if codec == "none" else codec) as stream:
+        yield write
+
+
+_WRITERS: dict[str, Callable[[IO[bytes], str, pa.Schema], AbstractContextManager[Write]]] = {
+    "parquet": _parquet,
+    "arrow": _arrow,
+    "jsonl": _jsonl,
+}
