@@ -1,0 +1,5 @@
+import sys
+
+from distinfer.cli.main import main
+
+sys.exit(main())

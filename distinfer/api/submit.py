@@ -1,0 +1,96 @@
+"""Runs or resumes a job."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+
+from distinfer.api.events import Observer
+from distinfer.api.ledger import RunLedger
+from distinfer.api.resolve import resolve
+from distinfer.api.summary import Check, FetchError, Summary
+from distinfer.cache import Cache
+from distinfer.data.dataset import Dataset
+from distinfer.data.output.folder import OutputFolder
+from distinfer.errors import JobFailed, one_line
+from distinfer.fleet.cluster import open_launcher
+from distinfer.fleet.depot import Depot
+from distinfer.fleet.driver import Driver
+from distinfer.fleet.outfitter import Outfitter
+from distinfer.job.source import JobLike, JobSource
+
+
+def submit(
+    job: JobLike, overrides: Sequence[str] = (), *, overwrite: bool = False, observer: Observer | None = None
+) -> Summary:
+    """Scores what the job's output still lacks.
+
+    `job` is a job file's path, or a mapping with the same keys. `overrides` are strings like "batch.rows=64".
+    Raises Refused before any work, TryLater where the output is leased or no node came, and JobFailed after that.
+    """
+    started, source = time.perf_counter(), JobSource(job, overrides)
+    with source.located():
+        try:
+            summary = _run(source, overwrite, observer or Observer())
+        except OSError as error:
+            raise JobFailed(one_line(error)) from error
+    return replace(summary, seconds=time.perf_counter() - started)
+
+
+def _run(source: JobSource, overwrite: bool, observer: Observer) -> Summary:
+    job, output = source.job, OutputFolder(source.job.output.path)
+    observer.status("listing the input")
+    dataset = Dataset(job.input, job.output.path)
+    with output.lease(), ExitStack() as resources:
+        resolved = resolve(source, dataset, output, overwrite, observer)
+        notes, driver = list(dataset.notes), None
+        if resolved.backlog.rows:
+            observer.status("finding workers")
+            launcher = resources.enter_context(open_launcher(job, notes))
+            shards, waiting = resolved.backlog.cut(resolved.shard_rows(launcher.on_gpu))
+            ledger = RunLedger(resolved, shards, output, observer)
+            ledger.note(*notes)
+            ledger.require_few_failures()
+            order = resolved.order(launcher.on_gpu, output.staging)
+            outfitter = Outfitter(order, dataset.files, Depot(Cache(), resources), observer.status)
+            driver = Driver(launcher, order, outfitter, ledger)
+            driver.run(waiting)
+            ledger.progress(ledger.scored)
+        else:
+            ledger = RunLedger(resolved, resolved.backlog.kept, output, observer)
+            ledger.note(*notes)
+            ledger.require_few_failures()
+            ledger.store()
+        output.finish()
+        return _summary(source, output, ledger, driver)
+
+
+def _summary(source: JobSource, output: OutputFolder, ledger: RunLedger, driver: Driver | None) -> Summary:
+    summary = Summary(
+        output=source.job.output.path,
+        rows=ledger.rows,
+        failed_rows=sum(output.failed.values()),
+        scored_rows=ledger.scored,
+        truncated_rows=ledger.truncated,
+        first_failure=ledger.first_failure,
+        seconds=0.0,
+        scoring_seconds=time.perf_counter() - ledger.began if ledger.began else 0.0,
+        precision=source.job.precision,
+        notes=ledger.notes,
+    )
+    if not (driver and (prepared := ledger.prepared)):
+        return summary
+    partitions = [partition for report in prepared.loaded for partition in report.plan.partitions]
+    return replace(
+        summary,
+        replicas=driver.most_replicas,
+        ranks=driver.most_replicas * len(prepared.loaded),
+        restarts=driver.restarts,
+        device="gpu" if any(partition.on_gpu for partition in partitions) else "cpu",
+        backends=list(dict.fromkeys(partition.backend for partition in partitions)),
+        check=Check(
+            prepared.draft.sample_rows,
+            str(prepared.draft.rules.mode),
+            [FetchError(**asdict(comparison)) for comparison in prepared.comparisons],
+        ),
+    )

@@ -1,0 +1,106 @@
+"""A summary or a plan, as text for people."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from distinfer.program.plan import Range, RankPlan
+from distinfer.program.schedule import schedule
+
+if TYPE_CHECKING:
+    from distinfer.api.plan import JobPlan
+    from distinfer.api.summary import Summary
+    from distinfer.runtime.batching import BatchRules
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _size(count: int) -> str:
+    unit, scale = next((pair for pair in (("GB", 1e9), ("MB", 1e6)) if count >= pair[1]), ("kB", 1e3))
+    return f"{count / scale:,.1f} {unit}"
+
+
+def _table(rows: list[tuple[str, str]]) -> str:
+    return "\n".join(f"{label:<11}{text}" for label, text in rows)
+
+
+def summary(result: Summary) -> str:
+    rate = (
+        f" ({result.scored_rows / result.scoring_seconds:,.0f} rows/s once running)" if result.scoring_seconds else ""
+    )
+    rows = [
+        (
+            "scored",
+            f"{_count(result.scored_rows, 'row')} in {result.seconds:.1f} s{rate}"
+            if result.scored_rows
+            else "nothing was left to score",
+        ),
+        ("output", f"{_count(result.rows, 'row')} in {result.output}"),
+    ]
+    if result.failed_rows:
+        example = f", for example: {result.first_failure}" if result.first_failure else ""
+        rows.append(("failed", f"{_count(result.failed_rows, 'row')}, with the reason in '_error'{example}"))
+    if result.truncated_rows:
+        rows.append(("truncated", _count(result.truncated_rows, "text")))
+    if result.check:
+        restarts = f", {_count(result.restarts, 'restart')}" if result.restarts else ""
+        ranks = f" of {result.ranks // result.replicas} ranks" if result.ranks > result.replicas else ""
+        where = f"{_count(result.replicas, 'replica')}{ranks} on the {str(result.device).upper()}{restarts}"
+        rows.append(
+            ("ran", f"{result.precision} with {' and '.join(result.backends)}, {where}, {result.check.batching}")
+        )
+        rows.append(
+            ("check", f"{_count(result.check.rows, 'row')} against the plain fp32 model, each alone and unpadded")
+        )
+        for fetch in result.check.fetches:
+            labels = f", {_count(fetch.changed_labels, 'changed label')}" if fetch.changed_labels else ""
+            rows.append(("", f"{fetch.fetch}: error {fetch.error:.2g}, tolerance {fetch.tolerance:g}{labels}"))
+    return _table(rows)
+
+
+def plan(result: JobPlan) -> str:
+    analysed, largest = result.plan, _count(result.largest_shard_rows, "row")
+    replicas = f"{result.replicas:,} of {_count(len(analysed.ranks), 'rank')}"
+    rows = [
+        ("input", f"{_count(result.rows, 'row')} in {_count(result.files, 'file')}, {result.rows_to_score:,} to score"),
+        ("shards", f"{result.shards:,} of up to {largest}, {result.shards_to_score:,} to score"),
+        ("replicas", f"{replicas}, {result.placement}; {result.device}, {result.precision}"),
+        ("batches", f"{_batches(result.batching)}; {result.window_rows:,} rows to a window"),
+        ("passes", ", ".join(f"{report.name} ({report.changes})" for report in analysed.passes)),
+    ]
+    for number, profile in enumerate(analysed.profiles):
+        rows.append(
+            ("" if number else "shapes", ", ".join(f"{name} {_range(known.shape)}" for name, known in profile.items()))
+        )
+    for number, rank in enumerate(analysed.ranks):
+        rows.append(
+            (f"rank {number}", f"{_size(rank.weight_bytes)} of weights in {_count(len(rank.partitions), 'partition')}")
+        )
+        rows += [("", line) for line in _instructions(rank, result.fetched)]
+    return _table([*rows, *(("note", note) for note in result.notes)])
+
+
+def _batches(rules: BatchRules) -> str:
+    size = f"up to {_count(rules.tokens, 'token')}" if rules.tokens else f"up to {_count(rules.most_rows, 'row')}"
+    return f"{rules.mode}, {size}" if rules.sequences or rules.most_rows == 1 else size
+
+
+def _range(sizes: Range) -> str:
+    axes = (str(low) if low == high else f"{low}..{high}" for low, high in zip(sizes.low, sizes.high, strict=True))
+    return f"[{', '.join(axes)}]"
+
+
+def _instructions(rank: RankPlan, fetched: tuple[str, ...]) -> list[str]:
+    lines, steps = [], schedule(rank, fetched)
+    for instruction in steps.instructions:
+        if instruction.partition is None:
+            lines.append(f"{instruction.action} {', '.join(steps.slots[slot] for slot in instruction.reads)}")
+            continue
+        partition = rank.partitions[instruction.partition]
+        commonest = [f"{count} {name}" for name, count in partition.operators.items()]
+        nodes = _count(sum(partition.operators.values()), "node")
+        listed = ", ".join(commonest[:5]) + (", ..." if len(commonest) > 5 else "")
+        lines.append(f"run on {partition.backend}: {nodes} ({listed}), {_size(partition.weight_bytes)}")
+    return lines

@@ -1,0 +1,1 @@
+"""The driver, the launchers and the workers."""

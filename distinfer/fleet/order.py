@@ -1,0 +1,79 @@
+"""What the driver and the workers tell each other. All of it is plain data."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+
+from distinfer.cache import FileSet
+from distinfer.data.binding import Binding
+from distinfer.data.dataset import InputFile
+from distinfer.job.schema import Job, TensorRT
+from distinfer.program.plan import Plan, RankPlan
+from distinfer.runtime.batching import BatchRules
+from distinfer.runtime.check import Comparison
+from distinfer.runtime.scoring import Layout
+
+
+@dataclass(frozen=True)
+class WorkOrder:
+    """The job, as every worker gets it. `staging` is None for a job that is only planned."""
+
+    version: str
+    job: Job
+    model: FileSet
+    weight_bytes: int
+    binding: Binding
+    on_gpu: bool
+    staging: Path | None
+    probe: InputFile  # one that every worker must be able to read
+
+
+@dataclass(frozen=True)
+class Host:
+    """Workers of one `kind` share a plan, its engines and its check."""
+
+    kind: str
+    node: str
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to run the job. The driver tries each in turn until one passes the check."""
+
+    on_gpu: bool
+    tensorrt: TensorRT
+
+    def __str__(self) -> str:
+        return ("TensorRT with TF32" if self.tensorrt.tf32 else "TensorRT") if self.on_gpu else "ONNX Runtime"
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A plan with its batching, not yet built or checked."""
+
+    key: str
+    variant: Variant
+    plan: Plan
+    rules: BatchRules
+    layouts: dict[str, Layout]
+    window_rows: int
+    sample_rows: int
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    plan: RankPlan  # with the backends that took it in the end
+    artefacts: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A draft that has been built and has passed the check."""
+
+    draft: Draft
+    loaded: tuple[LoadReport, ...]
+    comparisons: tuple[Comparison, ...]
+    schema: pa.Schema
+    notes: tuple[str, ...]

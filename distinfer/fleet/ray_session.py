@@ -1,0 +1,101 @@
+"""Starts a private Ray on this machine, or joins a cluster, and leaves the process as it found it."""
+
+import logging
+import os
+import secrets
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import ray
+from ray._private import node, ray_constants
+
+from distinfer.backends.devices import count_cores
+from distinfer.errors import Refused, TryLater, one_line
+
+_AT = ("cluster",)
+_CONNECT_SECONDS = 10
+_QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+# Only control messages and pieces of files pass through it, so Ray's third of all memory is not needed.
+_OBJECT_STORE_BYTES = 512 << 20
+
+
+@contextmanager
+def without_dashboard_process() -> Iterator[None]:
+    """That process probes cloud metadata addresses, even with the dashboard and usage statistics off."""
+    with mock.patch.object(node.Node, "start_api_server"):
+        yield
+
+
+@contextmanager
+def local_ray(**resources: Any) -> Iterator[str]:
+    """Gives its address. It listens on loopback only, and takes a token that only its own processes know."""
+    if ray.is_initialized():
+        raise Refused("this process is connected to Ray already; set cluster to 'auto' to use that", _AT)
+    environment = {
+        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+    with (
+        mock.patch.dict(os.environ, environment),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        _fresh_token(),
+    ):
+        options = {"num_cpus": count_cores(), "object_store_memory": _OBJECT_STORE_BYTES, **_QUIET, **resources}
+        try:
+            with without_dashboard_process():
+                ray.init("local", include_dashboard=False, **options)
+            yield ray.get_runtime_context().gcs_address
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def _fresh_token() -> Iterator[None]:
+    """Ray reads its token once in a process, which may go on to use another cluster."""
+    loader = ray._raylet.AuthenticationTokenLoader.instance()  # type: ignore[attr-defined]
+    loader.reset_cache()
+    try:
+        yield
+    finally:
+        loader.reset_cache()
+
+
+@contextmanager
+def joined_ray(address: str | None) -> Iterator[None]:
+    """Without an address, uses the connection that the calling program has made."""
+    if ray.is_initialized():
+        yield
+        return
+    assert address is not None
+    if address.startswith(("http://", "https://", "ray://")):
+        raise Refused(f"give the head's own address, such as 'head:6379', not '{address}'; run this on a node", _AT)
+    if ":" in address:
+        _require_listening(address)
+    try:
+        with _fresh_token():
+            ray.init(address, **_QUIET)
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise Refused(f"cannot join the Ray cluster at {address}: {one_line(error)}", _AT) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _require_listening(address: str) -> None:
+    """Ray itself would retry for minutes."""
+    host, _, port = address.rpartition(":")
+    if not port.isdecimal() or int(port) > 65535:
+        raise Refused(f"'{address}' is not of the form host:port", _AT)
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise TryLater(f"no Ray cluster answers at {address}: {error.strerror or error}", _AT) from None
+
+
+def is_connected() -> bool:
+    return bool(ray.is_initialized())

@@ -1,0 +1,122 @@
+"""One rank. The same object runs inside a Ray actor and inside the `submit` process."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+import distinfer
+from distinfer.backends import devices
+from distinfer.cache import Cache
+from distinfer.data.codec import RowDecoder, RowEncoder
+from distinfer.data.dataset import InputFile, Stamp
+from distinfer.data.feeds.base import Workshop
+from distinfer.data.output.folder import StagedPart
+from distinfer.data.shards import Shard
+from distinfer.errors import JobFailed, Refused, one_line
+from distinfer.fleet.depot import Depot
+from distinfer.fleet.order import Draft, Host, LoadReport, Variant, WorkOrder
+from distinfer.fleet.scorer import Scorer
+from distinfer.runtime.check import Comparison
+from distinfer.runtime.machine import Machine
+from distinfer.runtime.predictor import Predictor
+
+if TYPE_CHECKING:
+    from distinfer.fleet.examiner import Examiner
+
+GPU_EXTRA = "install distinfer with its 'gpu' extra ('gpu-cuda12' for CUDA 12, 'rtx' for TensorRT-RTX)"
+
+
+class Worker:
+    """The driver calls `open`, then `draft` on the first of each kind, `load`, `check` on that first, and `start`."""
+
+    def __init__(self, cores: int) -> None:
+        self._cores = cores
+        self._resources = ExitStack()
+        self._examiner: Examiner | None = None
+        self._encoder: RowEncoder | None = None
+        self._decoder: RowDecoder | None = None
+        self._scorer: Scorer | None = None
+
+    def serve(self, method: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self, method)(*arguments)
+        except MemoryError as error:
+            raise JobFailed(f"out of memory ({one_line(error)}); set a smaller 'batch'") from None
+        except OSError as error:
+            raise JobFailed(f"on {socket.gethostname()}: {one_line(error)}") from None
+
+    def open(self, order: WorkOrder) -> Host:
+        node = socket.gethostname()
+        if order.version != distinfer.__version__:
+            raise Refused(f"{node} has distinfer {distinfer.__version__}, and this is {order.version}", ("cluster",))
+        if order.staging and not os.access(order.staging, os.W_OK):
+            raise Refused(f"the node {node} cannot write there; use storage that all nodes share", ("output",))
+        if not os.access(path := order.probe.stamp.path, os.R_OK) or Stamp.of(path) != order.probe.stamp:
+            raise Refused(
+                f"the node {node} does not see {path} as this one does; use storage that all nodes share", ("input",)
+            )
+        missing = devices.missing_gpu_libraries() if order.on_gpu else []
+        if "TensorRT" in missing or (missing and devices.count_gpus()):
+            raise Refused(f"{node} lacks {' and '.join(missing)}; {GPU_EXTRA}, or set device=cpu", ("device",))
+        self._order, cache = order, Cache()
+        self._machine = Machine.detect(cache, self._cores, order.on_gpu)
+        if order.on_gpu and order.staging and not self._machine.gpu:
+            raise Refused(f"the NVIDIA driver on {node} shows no GPU", ("device",))
+        self._workshop = Workshop(cache, self._cores, self._resources)
+        self._depot = Depot(cache, self._resources)
+        return Host(self._machine.gpu or ("GPU" if order.on_gpu else "CPU"), node)
+
+    def depot(self, method: str, *arguments: Any) -> Any:
+        return self._depot(method, *arguments)
+
+    def _encode(self) -> RowEncoder:
+        self._encoder = self._encoder or RowEncoder(self._order.binding, self._workshop)
+        return self._encoder
+
+    def _decode(self) -> RowDecoder:
+        self._decoder = self._decoder or RowDecoder(self._order.binding, self._workshop, self._draft.layouts)
+        return self._decoder
+
+    def draft(self, files: Sequence[InputFile], variant: Variant) -> Draft:
+        from distinfer.fleet.examiner import Examiner  # most workers never need the ONNX libraries
+
+        self._examiner = self._examiner or Examiner(self._order, self._machine, self._encode(), files)
+        return self._examiner.draft(variant)
+
+    def load(self, draft: Draft) -> LoadReport:
+        self._draft = draft
+        vars(self).pop("_model", None)  # a variant that failed the check gives its memory back first
+        machine = replace(self._machine, for_gpu=draft.variant.on_gpu)
+        self._model = Predictor(draft.plan.ranks[0], machine, draft.variant.tensorrt)
+        return LoadReport(self._model.plan, tuple(self._model.artefacts), tuple(self._model.notes))
+
+    def check(self, loaded: Sequence[LoadReport]) -> tuple[Comparison, ...]:
+        assert self._examiner is not None
+        return self._examiner.check(self._draft, loaded, self._model.run)
+
+    def trial(self) -> pa.Schema:
+        assert self._examiner is not None
+        return self._examiner.trial(self._draft, self._model.run, self._decode())
+
+    def start(self, schema: pa.Schema) -> None:
+        self._examiner = None  # with its copy of the model
+        self._scorer = Scorer(self._order, self._draft, schema, self._model, self._encode(), self._decode())
+        self._resources.callback(self._scorer.close)
+
+    def score(self, shard: Shard) -> StagedPart:
+        assert self._scorer is not None
+        return self._scorer.submit(shard).result()
+
+    def pulse(self) -> int:
+        """How many rows it has run so far."""
+        return self._scorer.rows_run if self._scorer else 0
+
+    def close(self) -> None:
+        self._resources.close()
