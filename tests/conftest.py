@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-import distinfer  # noqa: F401 - switches telemetry off before any test imports a runtime
-from tests.support import models
+from distinfer.backends import devices  # importing distinfer first switches telemetry off
+from tests.support import models, stand_in_gpu
 from tests.support.jobs import Workspace
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -49,3 +49,25 @@ def minilm_folder():
     return Path(
         huggingface_hub.snapshot_download("Xenova/all-MiniLM-L6-v2", allow_patterns=["*.json", "onnx/model.onnx"])
     )
+
+
+@pytest.fixture
+def tensorrt():
+    if not devices.tensorrt_module():
+        assert not os.environ.get("CI"), "CI must test against TensorRT's real builder"
+        pytest.skip("TensorRT is not installed")
+
+
+@pytest.fixture
+def stand_in(tensorrt, monkeypatch):
+    return stand_in_gpu.install(monkeypatch)
+
+
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request):
+    """Each GPU test runs on the real one, and is rehearsed everywhere on a stand-in."""
+    if request.param == "stand-in":
+        request.getfixturevalue("stand_in")
+    elif not devices.count_gpus() or devices.missing_gpu_libraries():
+        pytest.skip("needs an NVIDIA GPU, CuPy and TensorRT")
+    return request.param

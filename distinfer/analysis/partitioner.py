@@ -11,7 +11,7 @@ from distinfer.analysis.grouping import Group, group_nodes
 from distinfer.cache import Cache
 from distinfer.job.schema import Partitioning
 from distinfer.program.graph import Program, extract, name_of, reads, save, weight_bytes
-from distinfer.program.plan import GRAPH_FILE, Partition, Profile, RankPlan
+from distinfer.program.plan import Partition, Profile, RankPlan
 from distinfer.program.support import Support
 
 
@@ -45,7 +45,7 @@ class Partitioner:
             for group, partition in zip(groups, partitions, strict=True):
                 if group.backend == len(self.backends) - 1:
                     continue
-                reasons = self.backends[group.backend].refusals(self.cache.require(partition.graph) / GRAPH_FILE)
+                reasons = self.backends[group.backend].refusals(partition)
                 named = [node for node in group.nodes if node.name in reasons]
                 for node in named or (group.nodes if reasons else ()):
                     candidates[node].remove(group.backend)

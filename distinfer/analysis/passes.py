@@ -32,6 +32,7 @@ class Analysis:
     cache: Cache
     precision: str = "fp32"
     partitioning: Partitioning = field(default_factory=Partitioning)
+    excluded_nodes: Sequence[str] = ()
 
     def passes(self) -> dict[str, Pass]:
         # The job's steps come first, because they may fetch a tensor that simplifying would remove.
@@ -65,7 +66,7 @@ class Analysis:
             inner = inner_profiles(program, values, self.envelopes, self.evaluate)
             return [outer | more for outer, more in zip(inputs, inner, strict=True)]
 
-        excluded = nodes_touching(loaded, self.partitioning.exclude_tensors)
+        excluded = nodes_touching(loaded, self.partitioning.exclude_tensors).union(self.excluded_nodes)
         rank, notes = Partitioner(self.backends, self.partitioning, excluded, observe, self.cache)(program)
         reports.append(PassReport("partition", len(rank.partitions)))
         return Plan((rank,), tuple(reports), tuple(inputs), tuple(notes))

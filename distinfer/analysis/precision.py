@@ -21,6 +21,7 @@ _FOLLOWS = {
     *("Expand", "Tile", "Identity", "Shape"),
 }
 _LIMITS = np.finfo(np.float16)
+_LARGEST_OFFSET = 16.0  # adding more would round away the differences that a normalisation then magnifies
 
 
 def to_fp16(program: Program) -> int:
@@ -68,14 +69,15 @@ def _runs_in_half(node: ir.Node, floats: list[ir.Value], halved: set[ir.Value]) 
             return False
         if node.op_type == "Div" and node.inputs[1] in computed:
             return False
-    return all(_fits_half(value.const_value) for value in floats if value.const_value is not None)
+    limit = _LARGEST_OFFSET if node.op_type in ("Add", "Sub") else float(_LIMITS.max) / 2
+    return all(_fits_half(value.const_value, limit) for value in floats if value.const_value is not None)
 
 
-def _fits_half(constant: ir.TensorProtocol) -> bool:
+def _fits_half(constant: ir.TensorProtocol, limit: float) -> bool:
     """False for a mask constant such as -1e12, and for an epsilon that would become zero."""
     data = constant.numpy()
     largest = max(-float(data.min(initial=0)), float(data.max(initial=0)))
-    return largest == 0 or float(_LIMITS.tiny) <= largest <= float(_LIMITS.max) / 2
+    return largest == 0 or float(_LIMITS.tiny) <= largest <= limit
 
 
 def _half_weight(build: Builder, value: ir.Value) -> ir.Value:

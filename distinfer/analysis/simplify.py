@@ -3,7 +3,7 @@
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from distinfer.program.graph import Program, reads
+from distinfer.program.graph import Program, reads, subgraphs
 
 
 def simplify(program: Program) -> int:
@@ -12,7 +12,8 @@ def simplify(program: Program) -> int:
     onnxscript's full optimiser is left out: it hides LayerNorm from ONNX Runtime's own fusion.
     """
     before = len(program.graph)
-    ir.passes.Sequential(common.RemoveUnusedNodesPass(), common.IdentityEliminationPass())(program)
+    remove_unused(program)
+    common.IdentityEliminationPass()(program)
     if any(all(value.const_value is not None for value in reads(node)) for node in program.graph):
         from onnxscript import optimizer  # slow to import, and most small models have nothing to fold
 
@@ -20,15 +21,23 @@ def simplify(program: Program) -> int:
     ir.passes.Sequential(
         common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
         common.CommonSubexpressionEliminationPass(),
-        common.RemoveUnusedNodesPass(),
         common.OutputFixPass(),
         common.ClearMetadataAndDocStringPass(),
         common.NameFixPass(),
     )(program)
+    remove_unused(program)
     return before - len(program.graph)
 
 
 def remove_unused(program: Program) -> None:
+    """onnx-ir's pass alone keeps a node that only the body of a removed branch or loop reads."""
+    needed = set(program.graph.outputs)
+    for node in reversed(program.graph):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(reads(node))
+            continue
+        for inner in (inner for graph in subgraphs(node) for inner in graph.all_nodes()):
+            inner.resize_inputs(0)
     common.RemoveUnusedNodesPass()(program)
 
 

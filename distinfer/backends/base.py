@@ -19,6 +19,11 @@ Kernel = Callable[[Sequence[Any]], Sequence[Any]]
 class BackendRefusal(Exception):
     """The backend cannot build or load this partition here, so the next backend gets it."""
 
+    def __init__(self, reason: str, nodes: Sequence[str] = ()) -> None:
+        """`nodes` are those that it blames. A plan without them may do better."""
+        super().__init__(reason)
+        self.nodes = nodes
+
 
 class Loaded(Protocol):
     artefacts: tuple[str, ...]  # cache entries that save another node the build

@@ -80,7 +80,7 @@ class OnnxRuntime:
     def accepts(self, node: ir.Node) -> bool:
         return True
 
-    def refusals(self, graph: Path) -> dict[str, str]:
+    def refusals(self, partition: Partition) -> dict[str, str]:
         return {}
 
     def load(self, partition: Partition) -> Session:

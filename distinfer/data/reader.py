@@ -4,7 +4,7 @@ import bisect
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import pyarrow as pa
 
@@ -33,6 +33,12 @@ class Window:
 
     def batch(self, columns: Sequence[str]) -> pa.RecordBatch:
         return pa.record_batch([self.column(name) for name in columns], self.table.select(list(columns)).schema)
+
+    def slice(self, start: int, count: int) -> "Window":
+        ends = [0, *accumulate(rows for _, rows in self.origins)]
+        inside = [min(max(end, start), start + count) for end in ends]
+        origins = zip(self.origins, pairwise(inside), strict=True)
+        return Window(self.table.slice(start, count), tuple((path, b - a) for (path, _), (a, b) in origins))
 
     def folders(self) -> list[str]:
         """For each row, the folder of the file that holds it."""

@@ -45,7 +45,7 @@ class Drawn:
     sample: Sample
     key: str  # of the sample's content
     sequences: tuple[str, ...]
-    windows: list[tuple[Window, RowSet]]
+    windows: list[tuple[Window, RowSet]]  # those with good rows
 
 
 def draw_sample(binding: Binding, files: Sequence[InputFile], encode: RowEncoder, may_fail: int) -> Drawn:
@@ -74,11 +74,10 @@ def draw_sample(binding: Binding, files: Sequence[InputFile], encode: RowEncoder
         for window in reader.windows(segments, size * _SPOTS):
             look(window)
     seen = 0
-    for window in reader.windows((Segment(file, 0, file.rows) for file in files if file.rows), size * _SPOTS):
-        if len(distinct) > 1 or seen > (_PATIENCE_ROWS if distinct else may_fail):
-            break
-        look(window)
-        seen += window.count
+    from_start = reader.windows((Segment(file, 0, file.rows) for file in files if file.rows), size * _SPOTS)
+    while len(distinct) < 2 and seen <= (_PATIENCE_ROWS if distinct else may_fail) and (more := next(from_start, None)):
+        look(more)
+        seen += more.count
     if not distinct:
         raise Refused(f"none of the first {seen:,} rows can be scored: {reasons[0]}", ("feed",))
 

@@ -15,7 +15,8 @@ import pyarrow as pa
 from distinfer.data.output.folder import StagedPart
 from distinfer.data.shards import Shard
 from distinfer.errors import JobFailed, TryLater
-from distinfer.fleet.launcher import Launcher, Lost, Replica, in_thread
+from distinfer.fleet.futures import in_thread
+from distinfer.fleet.launcher import Launcher, Lost, Replica
 from distinfer.fleet.order import Host, Prepared, WorkOrder
 from distinfer.fleet.outfitter import Outfitter
 
@@ -123,11 +124,16 @@ class Driver:
         self._hand_out(member)
 
     def _hand_out(self, member: _Member) -> None:
-        # Near the end, a shard in one replica's queue would leave another idle.
-        while self._waiting and len(member.shards) < (_SHARDS_AHEAD if len(self._waiting) >= len(self._members) else 1):
+        while self._waiting and (not member.shards or self._may_queue(member)):
             shard = self._waiting.popleft()
             member.shards[shard.key] = shard
             self._when(member.replica.call("score", shard), member, self._on_scored)
+
+    def _may_queue(self, member: _Member) -> bool:
+        # A shard that was there when a worker died goes alone, so that another death tells whose fault it is.
+        suspects = any(key in self._attempts for key in (*member.shards, self._waiting[0].key))
+        # Near the end, a shard in one replica's queue would leave another idle.
+        return len(member.shards) < _SHARDS_AHEAD and len(self._waiting) >= len(self._members) and not suspects
 
     def _on_scored(self, member: _Member, part: StagedPart) -> None:
         shard = member.shards.pop(part.key)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import TypeVar
 
-import numpy as np
 import pyarrow as pa
 from pydantic import TypeAdapter, ValidationError
 
@@ -42,6 +41,7 @@ class Examiner:
 
     def __init__(self, order: WorkOrder, machine: Machine, encode: RowEncoder, files: Sequence[InputFile]) -> None:
         self._order, self._machine, self._binding = order, machine, order.binding
+        self._encode = encode
         may_fail = order.job.max_failed.allowed(sum(file.rows for file in files))
         self._drawn = draw_sample(order.binding, files, encode, may_fail)
 
@@ -87,7 +87,13 @@ class Examiner:
             self._order.model.key,
             [backend.identity for backend in machine.backends(variant.tensorrt)],
             job.model_dump(mode="json", include={"precision", "batch", "partition"}),
-            [job.fetch is None, asdict(binding.edits), binding.tolerances, binding.longest_text],
+            [
+                variant.excluded_nodes,
+                job.fetch is None,
+                asdict(binding.edits),
+                binding.tolerances,
+                binding.longest_text,
+            ],
             [self._drawn.key, self._drawn.sequences, self._drawn.sample.varying, repr(self._drawn.sample.padding)],
         )
         return self._cached(
@@ -113,6 +119,7 @@ class Examiner:
             cache=machine.cache,
             precision=job.precision,
             partitioning=job.partition,
+            excluded_nodes=variant.excluded_nodes,
         )
         try:
             plan = analysis.plan(self._program)
@@ -142,15 +149,10 @@ class Examiner:
     def trial(self, draft: Draft, run: Run, decode: RowDecoder) -> pa.Schema:
         """Takes a few rows all the way into a scratch file, and returns the output's schema."""
         count = _TRIAL_ROWS_FOR_PYTHON if any(fetch.files for fetch in self._binding.fetches) else _TRIAL_ROWS
-        turns = [
-            (window, encoded, good[start : start + count])
-            for window, encoded in self._drawn.windows
-            for good in [encoded.good()]
-            for start in range(0, len(good), count)
-        ]
+        turns = [(window, start) for window, rows in self._drawn.windows for start in rows.good()[::count].tolist()]
         reason = ""
-        for window, encoded, chosen in turns:
-            rows = replace(encoded, errors=dict.fromkeys(np.setdiff1d(np.arange(encoded.count), chosen).tolist(), ""))
+        for whole, start in turns:
+            rows = self._encode(window := whole.slice(start, count))
             pieces = []
             for index in list(cut_batches(rows, draft.rules)):
                 outcome = isolate(functools.partial(run_batch, run, rows, rules=draft.rules), index)
@@ -160,7 +162,7 @@ class Examiner:
             if table[ERROR_COLUMN].null_count:
                 self._write(table)
                 return table.schema
-            reason = rows.errors[int(chosen[0])]
+            reason = rows.errors[0]
         raise Refused(f"none of the sampled rows can be scored: {reason}", ("fetch",))
 
     def _write(self, table: pa.Table) -> None:

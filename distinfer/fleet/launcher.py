@@ -1,6 +1,5 @@
 """What the driver needs from a way of starting workers, and the way that needs no Ray."""
 
-import threading
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
@@ -51,21 +50,7 @@ class _LocalReplica:
         self._worker = worker
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
-        return in_thread(self._worker.serve, method, *arguments)
+        return self._worker.serve(method, *arguments)
 
     def kill(self) -> None:
         self._worker.close()
-
-
-def in_thread(function: Any, *arguments: Any) -> Future[Any]:
-    """The thread does not hold up the end of the process, so Ctrl-C need not wait for an engine's build."""
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function(*arguments))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future

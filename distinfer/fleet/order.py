@@ -43,6 +43,7 @@ class Variant:
 
     on_gpu: bool
     tensorrt: TensorRT
+    excluded_nodes: tuple[str, ...] = ()  # that an earlier build has blamed
 
     def __str__(self) -> str:
         return ("TensorRT with TF32" if self.tensorrt.tf32 else "TensorRT") if self.on_gpu else "ONNX Runtime"
@@ -65,6 +66,7 @@ class Draft:
 class LoadReport:
     plan: RankPlan  # with the backends that took it in the end
     artefacts: tuple[str, ...]
+    blamed_nodes: tuple[str, ...]
     notes: tuple[str, ...]
 
 

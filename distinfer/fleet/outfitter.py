@@ -3,11 +3,11 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from distinfer.data.dataset import InputFile
-from distinfer.errors import Refused
+from distinfer.errors import Refused, listing
 from distinfer.fleet.depot import Depot, Item, Remote, carry
 from distinfer.fleet.launcher import Lost, Replica
 from distinfer.fleet.order import Draft, Host, LoadReport, Prepared, Variant, WorkOrder
@@ -73,12 +73,21 @@ class Outfitter:
             return known.prepared
         return None
 
-    def _prepare(self, replica: Replica, host: Host) -> Prepared:
-        job, notes = self._order.job, list[str]()
-        for variant in variants(job, self._order.on_gpu):
+    def _build(self, replica: Replica, host: Host, variant: Variant, notes: list[str]) -> tuple[Draft, LoadReport]:
+        """Some operators pass TensorRT's parser and fail in its builder. Then the model is partitioned again."""
+        while True:
             draft = self.draft(replica, host, variant)
             self._status("building engines" if variant.on_gpu else "loading the model")
             report: LoadReport = replica.call("load", draft).result()
+            if not report.blamed_nodes:
+                return draft, report
+            notes.append(f"TensorRT cannot build {listing(report.blamed_nodes)}")
+            variant = replace(variant, excluded_nodes=variant.excluded_nodes + report.blamed_nodes)
+
+    def _prepare(self, replica: Replica, host: Host) -> Prepared:
+        job, notes = self._order.job, list[str]()
+        for variant in variants(job, self._order.on_gpu):
+            draft, report = self._build(replica, host, variant, notes)
             reasons = [*draft.plan.notes, *report.notes]
             if variant.on_gpu and not report.plan.on_gpu:
                 if job.wanted_device == "gpu":
@@ -92,11 +101,7 @@ class Outfitter:
             if not (missed := [str(comparison) for comparison in comparisons if not comparison.passed]):
                 return Prepared(draft, (report,), comparisons, replica.call("trial").result(), (*notes, *reasons))
             notes.append(f"{job.precision} on {variant} failed the check: {'; '.join(missed)}")
-        advice = (
-            "is the model random?"
-            if job.precision == "fp32"
-            else "use fp32, or raise 'tolerance' if that error will do"
-        )
+        advice = "raise 'tolerance' if that error will do" + ("" if job.precision == "fp32" else ", or use fp32")
         raise Refused(f"{notes[-1]}; {advice}", ("precision",))
 
 

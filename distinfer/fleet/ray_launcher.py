@@ -1,5 +1,6 @@
 """Places workers as Ray actors."""
 
+import asyncio
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -8,21 +9,20 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distinfer.errors import DistinferError, Refused, one_line
+from distinfer.fleet.futures import mapped
 from distinfer.fleet.launcher import Lost, Replica
 from distinfer.fleet.placement import Node, Slot, default_slots, requested_slots
 from distinfer.fleet.worker import Worker
 from distinfer.job.schema import Job
-
-_CALLS_AT_ONCE = 8
 
 
 class _Actor:
     def __init__(self, cores: int) -> None:
         self._worker = Worker(cores)
 
-    def serve(self, method: str, *arguments: Any) -> Any:
+    async def serve(self, method: str, *arguments: Any) -> Any:
         try:
-            return self._worker.serve(method, *arguments)
+            return await asyncio.wrap_future(self._worker.serve(method, *arguments))
         except DistinferError as error:
             return error  # raised again by the driver, without Ray's traceback around it
 
@@ -61,7 +61,6 @@ class RayLauncher:
         actor = self._actors.options(
             num_cpus=slot.cpus,
             num_gpus=slot.gpus,
-            max_concurrency=_CALLS_AT_ONCE,
             scheduling_strategy=NodeAffinitySchedulingStrategy(slot.node, soft=False) if slot.node else "SPREAD",
         )
         return _RayReplica(actor.remote(max(slot.cpus, 1)))
@@ -72,27 +71,19 @@ class _RayReplica:
         self._actor = actor
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
-        result: Future[Any] = Future()
-
-        def settle(answer: Future[Any]) -> None:
-            try:
-                value = answer.result()
-            except Exception as error:
-                result.set_exception(_translated(error))
-                return
-            if isinstance(value, DistinferError):
-                result.set_exception(value)
-            else:
-                result.set_result(value)
-
-        self._actor.serve.remote(method, *arguments).future().add_done_callback(settle)
-        return result
+        return mapped(self._actor.serve.remote(method, *arguments).future(), _raised, _translated)
 
     def kill(self) -> None:
         ray.kill(self._actor)
 
 
-def _translated(error: Exception) -> Exception:
+def _raised(answer: Any) -> Any:
+    if isinstance(answer, DistinferError):
+        raise answer
+    return answer
+
+
+def _translated(error: BaseException) -> BaseException:
     if "No module named 'distinfer'" in str(error):
         return Refused("distinfer is not installed on a node of the cluster; install it on all of them", ("cluster",))
     if isinstance(error, ray.exceptions.RayError) and not isinstance(error, ray.exceptions.RayTaskError):

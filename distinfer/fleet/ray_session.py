@@ -5,7 +5,7 @@ import os
 import secrets
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -34,16 +34,8 @@ def local_ray(**resources: Any) -> Iterator[str]:
     """Gives its address. It listens on loopback only, and takes a token that only its own processes know."""
     if ray.is_initialized():
         raise Refused("this process is connected to Ray already; set cluster to 'auto' to use that", _AT)
-    environment = {
-        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
-    }
-    with (
-        mock.patch.dict(os.environ, environment),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        _fresh_token(),
-    ):
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    with mock.patch.dict(os.environ, token), _loopback_only(), _fresh_token():
         options = {"num_cpus": count_cores(), "object_store_memory": _OBJECT_STORE_BYTES, **_QUIET, **resources}
         try:
             with without_dashboard_process():
@@ -51,6 +43,15 @@ def local_ray(**resources: Any) -> Iterator[str]:
             yield ray.get_runtime_context().gcs_address
         finally:
             ray.shutdown()
+
+
+@contextmanager
+def _loopback_only() -> Iterator[None]:
+    with (
+        mock.patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        yield
 
 
 @contextmanager
@@ -73,17 +74,31 @@ def joined_ray(address: str | None) -> Iterator[None]:
     assert address is not None
     if address.startswith(("http://", "https://", "ray://")):
         raise Refused(f"give the head's own address, such as 'head:6379', not '{address}'; run this on a node", _AT)
-    if ":" in address:
-        _require_listening(address)
-    try:
-        with _fresh_token():
-            ray.init(address, **_QUIET)
-    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        raise Refused(f"cannot join the Ray cluster at {address}: {one_line(error)}", _AT) from None
-    try:
+    with ExitStack() as stack:
+        if ":" in address:
+            _require_listening(address)
+            if _on_loopback_only(address):
+                stack.enter_context(_loopback_only())
+        stack.enter_context(_fresh_token())
+        stack.callback(ray.shutdown)
+        try:
+            with mock.patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", 2):  # 5 s each
+                ray.init(address, **_QUIET)
+        except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            raise Refused(f"cannot join the Ray cluster at {address}: {one_line(error)}", _AT) from None
         yield
-    finally:
-        ray.shutdown()
+
+
+def _on_loopback_only(address: str) -> bool:
+    """Ray turns a loopback address into this machine's outer one, where such a head does not listen."""
+    host, _, port = address.rpartition(":")
+    if host not in ("127.0.0.1", "localhost"):
+        return False
+    try:
+        socket.create_server((ray.util.get_node_ip_address(), int(port))).close()  # type: ignore[no-untyped-call]
+    except OSError:
+        return False
+    return True
 
 
 def _require_listening(address: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ from distinfer.data.output.folder import StagedPart
 from distinfer.data.shards import Shard
 from distinfer.errors import JobFailed, Refused, one_line
 from distinfer.fleet.depot import Depot
+from distinfer.fleet.futures import in_thread, mapped
 from distinfer.fleet.order import Draft, Host, LoadReport, Variant, WorkOrder
 from distinfer.fleet.scorer import Scorer
 from distinfer.runtime.check import Comparison
@@ -44,13 +46,19 @@ class Worker:
         self._decoder: RowDecoder | None = None
         self._scorer: Scorer | None = None
 
-    def serve(self, method: str, *arguments: Any) -> Any:
-        try:
-            return getattr(self, method)(*arguments)
-        except MemoryError as error:
-            raise JobFailed(f"out of memory ({one_line(error)}); set a smaller 'batch'") from None
-        except OSError as error:
-            raise JobFailed(f"on {socket.gethostname()}: {one_line(error)}") from None
+    def serve(self, method: str, *arguments: Any) -> Future[Any]:
+        """Returns at once. Shards are queued in the order of the calls; anything else gets a thread."""
+        work = self.score(*arguments) if method == "score" else in_thread(getattr(self, method), *arguments)
+        return mapped(work, on_error=self._explained)
+
+    def _explained(self, error: BaseException) -> BaseException:
+        if isinstance(error, MemoryError):
+            return JobFailed(f"out of memory ({one_line(error)}); set a smaller 'batch'")
+        if isinstance(error, OSError):
+            return JobFailed(f"on {socket.gethostname()}: {one_line(error)}")
+        if isinstance(error, JobFailed) and error.at and self._scorer is None:
+            return Refused(str(error), error.at)  # the sample has shown it, before any work
+        return error
 
     def open(self, order: WorkOrder) -> Host:
         node = socket.gethostname()
@@ -95,7 +103,8 @@ class Worker:
         vars(self).pop("_model", None)  # a variant that failed the check gives its memory back first
         machine = replace(self._machine, for_gpu=draft.variant.on_gpu)
         self._model = Predictor(draft.plan.ranks[0], machine, draft.variant.tensorrt)
-        return LoadReport(self._model.plan, tuple(self._model.artefacts), tuple(self._model.notes))
+        model = self._model
+        return LoadReport(model.plan, tuple(model.artefacts), tuple(model.blamed_nodes), tuple(model.notes))
 
     def check(self, loaded: Sequence[LoadReport]) -> tuple[Comparison, ...]:
         assert self._examiner is not None
@@ -110,9 +119,9 @@ class Worker:
         self._scorer = Scorer(self._order, self._draft, schema, self._model, self._encode(), self._decode())
         self._resources.callback(self._scorer.close)
 
-    def score(self, shard: Shard) -> StagedPart:
+    def score(self, shard: Shard) -> Future[StagedPart]:
         assert self._scorer is not None
-        return self._scorer.submit(shard).result()
+        return self._scorer.submit(shard)
 
     def pulse(self) -> int:
         """How many rows it has run so far."""

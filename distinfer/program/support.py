@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
+
+from distinfer.program.plan import Partition
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -17,5 +18,5 @@ class Support(Protocol):
     def accepts(self, node: ir.Node) -> bool:
         """A quick answer from the node alone."""
 
-    def refusals(self, graph: Path) -> dict[str, str]:
-        """The final answer on a saved subgraph: a reason by node name, or under "" for the whole of it."""
+    def refusals(self, partition: Partition) -> dict[str, str]:
+        """The final answer on a partition: a reason by node name, or under "" for the whole of it."""

@@ -24,6 +24,7 @@ class Predictor:
         self.lanes = machine.lanes(plan.weight_bytes, plan.on_gpu)
         self.notes: list[str] = []
         self.artefacts: list[str] = []
+        self.blamed_nodes: list[str] = []
         self._streams = [machine.new_stream() if plan.on_gpu else None for _ in range(self.lanes)]
         backends = machine.backends(options, self.lanes)
         loaded = [self._load(partition, backends) for partition in plan.partitions]
@@ -41,6 +42,7 @@ class Predictor:
                 kernels = [loaded.open(stream) for stream in self._streams]
             except BackendRefusal as refusal:
                 self.notes.append(f"{backend.name} refuses {sum(partition.operators.values())} nodes: {refusal}")
+                self.blamed_nodes += refusal.nodes
                 continue
             self.artefacts += [partition.graph, *loaded.artefacts]
             return replace(partition, backend=backend.name, on_gpu=backend.on_gpu), kernels

@@ -7,7 +7,6 @@ import math
 import threading
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from distinfer.backends.base import Backend, BackendRefusal, Kernel
@@ -15,7 +14,7 @@ from distinfer.backends.tensorrt.builder import ENGINE_FILE, EngineBuilder, Netw
 from distinfer.backends.tensorrt.engine import Context, Engine
 from distinfer.cache import Cache
 from distinfer.job.schema import TensorRT as Options
-from distinfer.program.plan import Partition, Profile, Shape, TensorRange
+from distinfer.program.plan import GRAPH_FILE, Partition, Profile, Shape, TensorRange
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -53,8 +52,8 @@ class TensorRT:
             and self._network.parser.supports_operator(node.op_type)
         )
 
-    def refusals(self, graph: Path) -> dict[str, str]:
-        return Network().parse(graph)
+    def refusals(self, partition: Partition) -> dict[str, str]:
+        return Network().parse(self.cache.require(partition.graph) / GRAPH_FILE, partition.profiles)
 
     def load(self, partition: Partition) -> _Partition:
         return _Partition(self, partition)

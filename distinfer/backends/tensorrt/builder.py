@@ -27,9 +27,14 @@ class Network:
         self.definition = new_network(self.builder)
         self.parser = trt.OnnxParser(self.definition, LOG)
 
-    def parse(self, graph: Path) -> dict[str, str]:
+    def parse(self, graph: Path, profiles: Sequence[Profile]) -> dict[str, str]:
         """Returns why nodes were refused, by their names."""
-        if self.parser.parse_from_file(str(graph)):
+        import onnx  # not needed where the engine is in the cache
+
+        model = onnx.load(graph, load_external_data=False)
+        self.node_names = [node.name for node in model.graph.node]
+        _declare_sizes(model.graph.input, profiles)
+        if self.parser.parse(model.SerializeToString(), str(graph)):
             return {}
         errors = map(self.parser.get_error, range(self.parser.num_errors))
         return {error.node_name(): one_line(error.desc()) for error in errors} or {"": LOG.take_errors()}
@@ -56,7 +61,7 @@ class EngineBuilder:
     def _build(self, graph: Path, profiles: Sequence[Profile], folder: Path) -> None:
         started = time.perf_counter()
         network = Network()
-        if refusals := network.parse(graph):
+        if refusals := network.parse(graph, profiles):
             raise BackendRefusal("; ".join(refusals.values()))
         config = network.builder.create_builder_config()
         config.builder_optimization_level = self._options.optimization_level
@@ -70,9 +75,27 @@ class EngineBuilder:
             config.add_optimization_profile(_optimization_profile(network, profile))
         engine = network.builder.build_serialized_network(network.definition, config)
         if engine is None:
-            raise BackendRefusal(f"the build failed: {LOG.take_errors()}")
+            reason = LOG.take_errors()
+            blamed = [name for name in network.node_names if f" {name} " in reason]
+            raise BackendRefusal(f"the build failed: {reason}", blamed)
         (folder / ENGINE_FILE).write_bytes(engine)
         (folder / _FACTS_FILE).write_text(json.dumps({"seconds": time.perf_counter() - started}))
+
+
+def _declare_sizes(inputs: Sequence[Any], profiles: Sequence[Profile]) -> None:
+    """TensorRT must know some sizes, such as channels and ranks, which ONNX often cannot infer for inner tensors."""
+    free = []
+    for value in inputs:
+        shapes = [end for p in profiles for end in (p[value.name].shape.low, p[value.name].shape.high)]
+        for dimension, sizes in zip(value.type.tensor_type.shape.dim, zip(*shapes, strict=True), strict=True):
+            if len(set(sizes)) == 1:
+                dimension.dim_value = sizes[0]
+            else:
+                free.append(dimension)
+    # Names tell it which sizes are equal, but a mix of named and unnamed ones can crash the builder.
+    if not all(dimension.dim_param for dimension in free):
+        for dimension in free:
+            dimension.Clear()
 
 
 def _optimization_profile(network: Network, profile: Profile) -> Any:

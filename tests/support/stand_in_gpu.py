@@ -1,0 +1,173 @@
+"""Lets the GPU code run where there is none: host memory stands in for CuPy's, ONNX Runtime for an engine.
+
+TensorRT's parser and builder stay real. This finds mistakes in our own handling of buffers, addresses and
+profiles, and says nothing about what a real engine computes.
+"""
+
+import ctypes
+import importlib.machinery
+import sys
+import types
+
+import numpy as np
+import onnx
+
+from distinfer.backends import devices
+from tests.support import reference
+
+
+class DeviceArray:
+    """Not a NumPy array, so that handing one to the CPU backend fails as it would on a GPU."""
+
+    def __init__(self, memory):
+        self._memory = memory
+        self.shape, self.dtype, self.size, self.nbytes = memory.shape, memory.dtype, memory.size, memory.nbytes
+        self.data = types.SimpleNamespace(ptr=memory.ctypes.data if memory.size else 0)
+
+    def set(self, source, stream):
+        assert (source.shape, source.dtype) == (self.shape, self.dtype)
+        self._memory[...] = source
+
+    def get(self, stream, out, blocking):
+        stream.pending.append(lambda: np.copyto(out, self._memory, casting="no"))
+
+    def __getitem__(self, key):
+        return DeviceArray(self._memory[key])
+
+    def view(self, dtype):
+        return DeviceArray(self._memory.view(dtype))
+
+    def reshape(self, shape):
+        return DeviceArray(self._memory.reshape(shape))
+
+
+class _Stream:
+    ptr = 1
+
+    def __init__(self, non_blocking):
+        self.pending = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        assert not self.pending
+
+    def synchronize(self):
+        while self.pending:
+            self.pending.pop(0)()
+
+
+def memory_at(address, shape, dtype):
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape)
+
+
+class _Engine:
+    is_data_dependent = False
+
+    def __init__(self, trt, graph, profiles, shape_tensors):
+        self.trt, self.profiles, self.shape_tensors = trt, profiles, shape_tensors
+        self.session = reference.session(graph)
+        model = onnx.load(graph, load_external_data=False)
+        ends = [*model.graph.input, *model.graph.output]
+        self.dtypes = {v.name: onnx.helper.tensor_dtype_to_np_dtype(v.type.tensor_type.elem_type) for v in ends}
+
+    def get_tensor_location(self, name):
+        return self.trt.TensorLocation.HOST if name in self.shape_tensors else self.trt.TensorLocation.DEVICE
+
+    def get_tensor_dtype(self, name):
+        kinds = (getattr(self.trt, kind) for kind in ("float32", "float16", "int32", "int64", "uint8", "bool"))
+        return next(kind for kind in kinds if self.trt.nptype(kind) == self.dtypes[name])
+
+    def create_runtime_config(self):
+        return object()
+
+    def create_execution_context(self, config=None):
+        return _Context(self)
+
+
+class _Context:
+    def __init__(self, engine):
+        self.engine, self.profile, self.shapes, self.addresses, self.results = engine, 0, {}, {}, None
+
+    def set_optimization_profile_async(self, profile, stream):
+        self.profile, self.shapes = profile, {}
+        return profile < len(self.engine.profiles)
+
+    def set_input_shape(self, name, shape):
+        known = self.engine.profiles[self.profile][name].shape
+        self.shapes[name], self.results = shape, None
+        return bool(np.all(np.less_equal(known.low, shape)) and np.all(np.less_equal(shape, known.high)))
+
+    def set_tensor_address(self, name, address):
+        self.addresses[name] = address
+        return address != 0
+
+    def set_output_allocator(self, name, allocator):
+        self.allocator = allocator
+        return True
+
+    def _run(self):
+        if self.results is None:
+            inputs = {n: memory_at(self.addresses[n], shape, self.engine.dtypes[n]) for n, shape in self.shapes.items()}
+            names = [output.name for output in self.engine.session.get_outputs()]
+            self.results = dict(zip(names, self.engine.session.run(names, inputs), strict=True))
+        return self.results
+
+    def get_tensor_shape(self, name):
+        shape = self._run()[name].shape
+        return (*shape[:-1], -1) if self.engine.is_data_dependent else shape
+
+    def execute_async_v3(self, stream):
+        for name, result in self._run().items():
+            if self.engine.is_data_dependent:
+                self.addresses[name] = self.allocator.reallocate_output_async(name, 0, result.nbytes + 64, 256, stream)
+                self.allocator.notify_shape(name, result.shape)
+            memory_at(self.addresses[name], result.shape, result.dtype)[...] = result
+        return True
+
+
+def _module(name, **members):
+    module = types.ModuleType(name)
+    module.__spec__ = importlib.machinery.ModuleSpec(name, None)
+    vars(module).update(members)
+    return module
+
+
+def _filled(shape, dtype):
+    """With bytes that spoil any result that reads them."""
+    array = np.empty(shape, dtype)
+    array.reshape(-1).view(np.uint8).fill(0x7F)
+    return array
+
+
+def install(monkeypatch):
+    from distinfer.backends.tensorrt import builder, engine, library
+
+    properties = {"name": b"Stand-in", "major": 0, "minor": 0}
+    cuda = types.SimpleNamespace(
+        Stream=_Stream, runtime=types.SimpleNamespace(getDeviceProperties=lambda _: properties)
+    )
+    cupy = _module("cupy", cuda=cuda, empty=lambda shape, dtype: DeviceArray(_filled(shape, dtype)))
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setitem(sys.modules, "cupyx", _module("cupyx", empty_pinned=_filled))
+    monkeypatch.setattr(devices, "count_gpus", lambda: 1)
+    monkeypatch.setattr(builder, "target_this_gpu", lambda config: None)
+    from distinfer.backends import cuda as wrapper
+
+    monkeypatch.setattr(wrapper, "cupy", cupy)
+
+    built, build = {}, builder.EngineBuilder._build
+
+    def build_and_remember(self, graph, profiles, folder):
+        build(self, graph, profiles, folder)
+        (network := builder.Network()).parse(graph, profiles)
+        inputs = map(network.definition.get_input, range(network.definition.num_inputs))
+        shape_tensors = {tensor.name for tensor in inputs if tensor.is_shape_tensor}
+        built[(folder / builder.ENGINE_FILE).read_bytes()] = (library.trt, graph, profiles, shape_tensors)
+
+    monkeypatch.setattr(builder.EngineBuilder, "_build", build_and_remember)
+    runtime = types.SimpleNamespace(deserialize_cuda_engine=lambda serialized: _Engine(*built[serialized]))
+    monkeypatch.setattr(engine, "runtime", lambda: runtime)
+    return runtime

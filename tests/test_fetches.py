@@ -1,0 +1,88 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import distinfer
+from tests.support import data, models, reference
+from tests.support.jobs import assert_close, matrix
+
+SCORES = np.random.default_rng(0).standard_normal((7, 3, 5)).astype(np.float32)
+MEAN = SCORES.mean(axis=1)
+
+
+def fetched(work, opset=18, **entry):
+    model = models.from_text(work / "m.onnx", "(float[N, 3, 5] x) => (float[N, 3, 5] y) { y = Identity(x) }", opset)
+    return work.score(model, {"x": SCORES.tolist()}, fetch={"out": entry})["out"]
+
+
+@pytest.mark.parametrize("opset", [9, 11, 13, 21])
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [
+        (["cls_pool"], SCORES[:, 0]),
+        (["mean_pool", "normalize"], MEAN / np.linalg.norm(MEAN, axis=1, keepdims=True)),
+        (["softmax"], reference.softmax(SCORES)),
+        (["sigmoid"], 1 / (1 + np.exp(-SCORES))),
+        (["argmax"], SCORES.argmax(axis=-1)),
+        (["mean_pool", "softmax", "argmax"], MEAN.argmax(axis=-1)),
+    ],
+)
+def test_steps(work, opset, steps, expected):
+    assert_close(fetched(work, opset, apply=steps), expected, 1e-6)
+
+
+@pytest.mark.parametrize("opset", [9, 18])
+def test_top_k_with_labels(work, opset):
+    rows = fetched(work, opset, apply=["mean_pool", {"top_k": 2}, "label"], labels=list("abcde")).to_pylist()
+    best = np.argsort(-MEAN)[:, :2]
+    assert [row["indices"] for row in rows] == best.tolist()
+    assert [row["labels"] for row in rows] == np.array(list("abcde"))[best].tolist()
+    assert_close([row["values"] for row in rows], np.take_along_axis(MEAN, best, 1), 1e-6)
+
+
+def test_label_for_each_token(work):
+    assert (
+        fetched(work, apply="label", labels=list("abcde")).to_pylist()
+        == np.array(list("abcde"))[SCORES.argmax(-1)].tolist()
+    )
+    with pytest.raises(distinfer.Refused, match="there are 2 labels for 5 scores"):
+        fetched(work, apply="label", labels=["a", "b"])
+
+
+def test_cast(work):
+    column = fetched(work, apply=["mean_pool", {"cast": "float16"}])
+    assert column.type.value_type == pa.float16()
+    assert_close(column, MEAN, 1e-3)
+
+
+def test_steps_are_part_of_the_graph(work):
+    fetched(work, apply=["mean_pool", "softmax", {"top_k": 2}])
+    (partition,) = distinfer.plan(work.file).plan.partitions
+    assert {"ReduceMean", "Softmax", "TopK"} <= partition.operators.keys()
+
+
+def test_inner_tensor_and_outputs_without_padding(work, encoder):
+    texts = data.texts(30, 20, 60)
+    fetch = {"inner": {"tensor": "hidden0", "apply": "cls_pool"}, "tokens": "last_hidden_state"}
+    result = work.score(encoder, {"text": texts}, feed=[{"text": "text"}], fetch=fetch)
+    for actual, expected in zip(
+        result["tokens"].to_pylist(), reference.one_at_a_time(encoder, map(models.token_inputs, texts)), strict=True
+    ):
+        assert_close(actual, expected)
+    shallow = models.encoder(work / "shallow", layers=1)
+    assert_close(result["inner"], [row[0] for row in reference.one_at_a_time(shallow, map(models.token_inputs, texts))])
+
+
+def test_every_output_by_default_and_one_value_as_a_scalar(work):
+    graph = (
+        "(float[N, 2] x) => (float[N, 1] total, bool[N, 2] big) { total = ReduceSum(x, axes)  big = Greater(x, one) }"
+    )
+    result = work.score(models.from_text(work / "m.onnx", graph, axes=[1], one=np.float32(1)), {"x": [[1, 2]]})
+    assert result.to_pylist() == [{"x": [1, 2], "total": 3.0, "big": [False, True], "_error": None}]
+
+
+def test_huge_outputs_are_not_fetched_unasked(work):
+    model = models.from_text(work / "m.onnx", "(float[N, 1] x) => (y) { y = Expand(x, wide) }", wide=[1, 300_000])
+    with pytest.raises(distinfer.Refused, match=r"1\.2 MB a row; say what to fetch"):
+        work.score(model, {"x": [1.0]})
+    assert matrix(work.score(model, fetch={"y": "y"})["y"]).shape == (1, 300_000)

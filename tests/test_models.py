@@ -1,0 +1,117 @@
+import os
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+
+import distinfer
+from tests.support import data, models, reference
+from tests.support.jobs import EMBED, FEATURES, assert_close
+
+EXTERNAL = {"save_as_external_data": True, "size_threshold": 0}
+
+
+@pytest.mark.parametrize("options", [{"location": "weights.bin"}, {"all_tensors_to_one_file": False}])
+def test_external_data(work, mlp, options):
+    table = data.features(20)
+    result = work.score(models.mlp(work / "model/m.onnx", **EXTERNAL, **options), table, feed=FEATURES)
+    assert_close(result["score"], reference.tabular(mlp, table))
+
+
+def test_external_data_linked_as_in_the_hubs_cache(work, mlp):
+    models.mlp(work / "blobs/graph", **EXTERNAL, location="model.onnx_data")
+    (work / "blobs/model.onnx_data").rename(work / "blobs/weights")
+    (work / "snapshot").mkdir()
+    (work / "snapshot/model.onnx").symlink_to(work / "blobs/graph")
+    (work / "snapshot/model.onnx_data").symlink_to(work / "blobs/weights")
+    table = data.features(20)
+    assert_close(work.score("snapshot", table, feed=FEATURES)["score"], reference.tabular(mlp, table))
+
+
+def test_model_over_two_gigabytes(work, cache_folder):
+    rows, width = 2_200_000, 256
+    graph = "(int64[N] id) => (float[N, 256] y) { found = Gather(table, id)  y = Neg(found) }"
+    model = onnx.load(models.from_text(work / "m.onnx", graph))
+    table = model.graph.initializer.add(
+        name="table", data_type=onnx.TensorProto.FLOAT, dims=[rows, width], data_location=1
+    )
+    table.external_data.add(key="location", value="table.bin")
+    onnx.save(model, work / "m.onnx")
+    weights = np.memmap(work / "table.bin", np.float32, "w+", shape=(rows, width))
+    weights[-1] = np.arange(width)
+    weights.flush()
+    try:
+        assert_close(work.score("m.onnx", {"id": [rows - 1, 0]})["y"], [-np.arange(width), np.zeros(width)])
+    finally:
+        shutil.rmtree(cache_folder)
+
+
+def test_weights_that_are_missing_short_or_outside(work):
+    path = models.mlp(work / "model/m.onnx", **EXTERNAL, location="weights.bin")
+    work.define(path, data.features(3), feed=FEATURES)
+    os.truncate(work / "model/weights.bin", 100)
+    with pytest.raises(distinfer.Refused, match=r"weights\.bin is cut short"):
+        work.submit()
+    (work / "model/weights.bin").rename(work / "private.bin")
+    with pytest.raises(distinfer.Refused, match=r"weights\.bin is missing"):
+        work.submit()
+    (work / "model/weights.bin").symlink_to(work / "private.bin")
+    with pytest.raises(distinfer.Refused, match="leads outside the model's folder"):
+        work.submit()
+    model = onnx.load(path, load_external_data=False)
+    model.graph.initializer[0].external_data[0].value = "../private.bin"
+    (work / "model/m.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(distinfer.Refused, match="lies outside the model's folder"):
+        work.submit()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("m.onnx", b"", "not an ONNX model"),
+        ("m.onnx", b"<html>Not found</html>", "not an ONNX model"),
+        ("m.onnx", b"version https://git-lfs.github.com/spec/v1\n", "run 'git lfs pull'"),
+        ("model.safetensors", b"", "PyTorch weights only is not yet supported"),
+        ("m.pdmodel", b"", "Paddle models are not yet supported"),
+        ("notes.txt", b"", r"holds no \.onnx file"),
+    ],
+)
+def test_files_that_are_no_model(work, name, content, message):
+    (work / "model").mkdir()
+    (work / "model" / name).write_bytes(content)
+    with pytest.raises(distinfer.Refused, match=message):
+        work.score("model", data.features(3))
+
+
+def test_operator_that_no_backend_knows(work):
+    model = models.from_text(work / "m.onnx", "(float[N] x) => (float[N] y) { y = com.microsoft.Imagined(x) }")
+    with pytest.raises(distinfer.Refused, match=r"cannot load the graph: .*Imagined"):
+        work.score(model, {"x": [1.0]})
+
+
+def test_folder_with_several_graphs(work):
+    for name, op_type in (("a", "Neg"), ("b", "Abs")):
+        models.from_text(work / f"model/{name}.onnx", f"(float[N] x) => (float[N] y) {{ y = {op_type}(x) }}")
+    with pytest.raises(distinfer.Refused, match=r"set model\.file to one of 'a\.onnx', 'b\.onnx'"):
+        work.score("model", {"x": [2.0]})
+    assert work.score({"path": "model", "file": "a.onnx"})["y"].to_pylist() == [-2]
+
+
+def test_hub_revision_is_kept_on_resume(work, minilm_folder, monkeypatch):
+    import huggingface_hub
+
+    work.score("hf://Xenova/all-MiniLM-L6-v2@main", {"text": ["a river"]}, **EMBED)
+    asked, download = [], huggingface_hub.snapshot_download
+    monkeypatch.setattr(
+        huggingface_hub,
+        "snapshot_download",
+        lambda name, **named: asked.append(named["revision"]) or download(name, **named),
+    )
+    assert work.submit().scored_rows == 0
+    assert asked == [minilm_folder.name]
+
+
+def test_hub_repository_without_onnx(work):
+    with pytest.raises(distinfer.Refused, match="PyTorch weights only is not yet supported"):
+        work.score("hf://sentence-transformers/all-MiniLM-L6-v2", {"text": ["a river"]}, **EMBED)
