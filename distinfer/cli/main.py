@@ -1,6 +1,7 @@
 """The `distinfer` command."""
 
 import argparse
+import gc
 import json
 import signal
 import sys
@@ -39,6 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if unknown := [argument for argument in rest if argument.startswith("-")]:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.set_threshold(50_000)  # at the usual threshold, a tenth of a small job goes on collecting while importing
 
     from distinfer.cli import render
     from distinfer.cli.progress import Progress

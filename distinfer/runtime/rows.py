@@ -93,7 +93,8 @@ class RowSet:
             self.errors.setdefault(int(row), reason)
 
     def good(self) -> Index:
-        return np.delete(np.arange(self.count), np.fromiter(self.errors, np.int64))
+        every = np.arange(self.count)
+        return np.delete(every, list(self.errors)) if self.errors else every
 
     def row(self, number: int) -> Row:
         rows = {name: t[number] if isinstance(t, Ragged) else t[number, ...] for name, t in self.tensors.items()}

@@ -95,7 +95,8 @@ class SideBySide(Feed):
 
     def _encode(self, window: Window, rows: RowSet) -> None:
         # Filled column by column, and turned round one batch at a time, while that is in the cache.
-        matrix = np.empty((len(self.columns), rows.count), self.to.dtype)
+        # The odd stride keeps the columns from competing for the same cache lines.
+        matrix = np.empty((len(self.columns), rows.count + 48), self.to.dtype)[:, : rows.count]
         for target, name in zip(matrix, self.columns, strict=True):
             array = plain(window.column(name))
             target[:], lost = converted(values_of(array), self.to.dtype)
