@@ -1,0 +1,1 @@
+"""Tensor parallelism: shares attention heads, MLP features and embedding rows among ranks."""
