@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 from distinfer.errors import DistinferError, JobFailed, Refused, TryLater
 
 if TYPE_CHECKING:
+    from distinfer.api.detach import detach
     from distinfer.api.plan import plan
     from distinfer.api.submit import submit
 
 __version__ = "0.1.0"
-__all__ = ["DistinferError", "JobFailed", "Refused", "TryLater", "plan", "submit"]
+__all__ = ["DistinferError", "JobFailed", "Refused", "TryLater", "detach", "plan", "submit"]
 
 # These libraries call home unless told otherwise before they are imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -21,6 +22,6 @@ os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `distinfer --help` pays for no library.
-    if name in ("plan", "submit"):
+    if name in ("detach", "plan", "submit"):
         return getattr(importlib.import_module(f"distinfer.api.{name}"), name)
     raise AttributeError(f"module 'distinfer' has no attribute {name!r}")

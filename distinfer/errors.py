@@ -36,6 +36,10 @@ class RowFault(Exception):
     """Some row among those given cannot be scored; the others can."""
 
 
+class Lost(Exception):
+    """A worker has died or is stuck. No row is to blame, and its replica starts again."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The closing words of a message about an unknown name."""
     names = list(known)

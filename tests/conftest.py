@@ -1,14 +1,23 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from distinfer.backends import devices  # importing distinfer first switches telemetry off
-from tests.support import models, stand_in_gpu
+from tests.support import models, stand_in_gpu, thread_ranks
 from tests.support.jobs import Workspace
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("RAY_ADDRESS", None)
+HOLD_CLUSTER = """
+import os, sys
+from distinfer.fleet.ray_session import local_ray
+with local_ray(num_cpus=2, num_gpus=0) as address:
+    print(address, os.environ["RAY_AUTH_TOKEN"], flush=True)
+    sys.stdin.read()
+"""
 
 
 def pytest_addoption(parser):
@@ -49,6 +58,27 @@ def minilm_folder():
     return Path(
         huggingface_hub.snapshot_download("Xenova/all-MiniLM-L6-v2", allow_patterns=["*.json", "onnx/model.onnx"])
     )
+
+
+@pytest.fixture
+def threads(monkeypatch):
+    """Ranks run as threads of this process, which is quick enough for many cases. Other tests use Ray."""
+    return thread_ranks.install(monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def running_cluster(tmp_path_factory):
+    """Its workers have a cache of their own, so artefacts must be carried."""
+    environment = {**os.environ, "DISTINFER_CACHE": str(tmp_path_factory.mktemp("cluster_cache"))}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", HOLD_CLUSTER], env=environment, **pipes) as holder:
+        yield holder.stdout.readline().split()
+
+
+@pytest.fixture
+def address(running_cluster, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", running_cluster[1])
+    return running_cluster[0]
 
 
 @pytest.fixture

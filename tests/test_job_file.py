@@ -72,7 +72,6 @@ def test_incomplete_file(work, text, message):
     "override",
     [
         *("precision=bf16", "precision=int8", "precision=fp8", "precision=auto", "backend=native", "backend=openvino"),
-        *("parallel.pipeline=2", "parallel.tensor=2", "parallel.rings=rings.csv"),
         *("input.format=csv", "input=s3://bucket/in", "output=gs://bucket/out"),
         "feed=[{text: a, overflow: {chunk: {overlap: 3}}}]",
         *(

@@ -3,8 +3,9 @@ import random
 import numpy as np
 import pytest
 
+from distinfer.analysis.observer import Example
 from distinfer.analysis.passes import Analysis
-from distinfer.analysis.shape_ranges import Envelope, Example
+from distinfer.analysis.shape_ranges import Envelope, Workload
 from distinfer.backends.onnxruntime import OnnxRuntime
 from distinfer.cache import Cache
 from distinfer.job.schema import Partitioning
@@ -31,7 +32,7 @@ class Device:
     name, on_gpu, needs_shapes = "device", True, True
 
     def __init__(self, rule):
-        self.accepts, self.copies = rule, 0
+        self.accepts = rule
 
     def refusals(self, partition):
         return {}
@@ -46,7 +47,10 @@ class Device:
         assert all(isinstance(array, np.ndarray) for array in arrays)
         return [OnDevice(array) for array in arrays]
 
-    def download(self, arrays):
+    def mark(self):
+        return lambda: None
+
+    def download(self, arrays, wait=True):
         return [marked.array for marked in arrays]
 
 
@@ -55,8 +59,15 @@ def analyse(path, outputs, device, **options):
     cpu, row = OnnxRuntime(cache, 1), {name: array[0] for name, array in random_inputs(1).items()}
     envelope = Envelope(Example(row, 1), Example(row, 4), Example(row, 16))
     edits = Edits(tuple(Tail(name, name) for name in outputs))
-    analysis = Analysis(edits, [device, cpu], [envelope], cpu.evaluate, cache, partitioning=Partitioning(**options))
-    return analysis.plan(load_onnx(path)[0]).ranks[0]
+    analysis = Analysis(
+        edits,
+        [device, cpu],
+        Workload([envelope], envelope.typical, envelope.high),
+        cpu.evaluate,
+        cache,
+        partitioning=Partitioning(**options),
+    )
+    return analysis.plan([load_onnx(path)[0]]).ranks[0]
 
 
 def execute(plan, device, inputs):
@@ -70,7 +81,7 @@ def execute(plan, device, inputs):
 
         return on_device if partition.on_gpu else run
 
-    return Executor([kernel(p) for p in plan.partitions], device).run(schedule(plan, plan.outputs), inputs)
+    return Executor([kernel(p) for p in plan.partitions], device).start(schedule(plan, plan.outputs), inputs)()
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -144,4 +155,4 @@ def test_each_tensor_is_copied_once_and_freed_after_its_last_reader(tmp_path):
     for step in steps.instructions:
         assert live >= set(step.reads)
         live = (live | set(step.writes)) - set(step.frees)
-    assert live == {*steps.outputs.values(), steps.inputs["z"]}
+    assert live == set(steps.outputs.values())

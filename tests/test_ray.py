@@ -3,27 +3,16 @@
 import contextlib
 import ipaddress
 import json
-import os
 import socket
-import subprocess
-import sys
 
 import psutil
 import pytest
 
 import distinfer
-from distinfer.fleet.placement import Node, default_slots, requested_slots
 from tests.support import data
 from tests.support.jobs import FEATURES, wait_until
 from tests.test_resume import double, results, slow_job
 
-HOLD_CLUSTER = """
-import os, sys
-from distinfer.fleet.ray_session import local_ray
-with local_ray(num_cpus=2) as address:
-    print(address, os.environ["RAY_AUTH_TOKEN"], flush=True)
-    sys.stdin.read()
-"""
 DIES = """
 import os, pathlib
 
@@ -41,22 +30,6 @@ def always(batch):
 """
 
 
-@pytest.fixture(scope="module")
-def running_cluster(tmp_path_factory):
-    """Its workers have a cache of their own, so artefacts must be carried."""
-    environment = {**os.environ, "DISTINFER_CACHE": str(tmp_path_factory.mktemp("cluster_cache"))}
-    with subprocess.Popen(
-        [sys.executable, "-c", HOLD_CLUSTER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
-    ) as holder:
-        yield holder.stdout.readline().split()
-
-
-@pytest.fixture
-def address(running_cluster, monkeypatch):
-    monkeypatch.setenv("RAY_AUTH_TOKEN", running_cluster[1])
-    return running_cluster[0]
-
-
 def test_existing_cluster_by_address_or_environment(work, address, monkeypatch):
     work.define(double(work), {"x": range(500)}, shard={"rows": 50}, device="auto")
     assert json.loads(work.run("--json", f"cluster={address}", "parallel.replicas=2").stdout)["ranks"] == 2
@@ -71,7 +44,10 @@ def test_two_replicas_and_one_row(work, address):
 
 @pytest.mark.parametrize(
     ("override", "message"),
-    [("parallel.replicas=3", "3 replicas need 3 CPUs, and there are 2"), ("device=gpu", "the cluster has no GPU")],
+    [
+        ("parallel.replicas=12", "12 replicas of 1 rank need 3 CPUs, .* and there are 2"),
+        ("device=gpu", "the cluster has no GPU"),
+    ],
 )
 def test_job_that_can_never_fit_is_refused(work, address, override, message):
     with pytest.raises(distinfer.Refused, match=message):
@@ -132,13 +108,3 @@ def test_private_ray_stays_on_loopback_and_ends_with_a_killed_driver(work):
     process.communicate()
     assert work.submit().scored_rows < 8000
     assert results(work) == list(range(8000))
-
-
-def test_placement():
-    nodes = [Node("head", 0, 0), Node("small", 8, 1), Node("large", 32, 4)]
-    assert [(slot.node, slot.cpus) for slot in default_slots(nodes, on_gpu=False)] == [("small", 8), ("large", 32)]
-    assert [(slot.cpus, slot.gpus) for slot in default_slots(nodes, on_gpu=True)] == [(8, 1)] * 5
-    assert [slot.cpus for slot in requested_slots(nodes, False, 5, may_grow=False)] == [8] * 5
-    with pytest.raises(distinfer.Refused, match="6 replicas need 6 GPUs, and there are 5"):
-        requested_slots(nodes, True, 6, may_grow=False)
-    assert len(requested_slots(nodes, True, 6, may_grow=True)) == 6

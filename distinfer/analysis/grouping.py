@@ -43,7 +43,10 @@ def _sweep(owners: dict[ir.Node, int], backend: int) -> list[Group]:
     A group depends only on earlier groups, so there is no cycle.
     """
     nodes: Sequence[ir.Node] = list(owners)
-    waits_for = [{producer for value in reads(node) if (producer := value.producer()) is not None} for node in nodes]
+    waits_for = [
+        {producer for value in reads(node) if (producer := value.producer()) is not None and producer in owners}
+        for node in nodes
+    ]
     users: dict[ir.Node, list[int]] = {node: [] for node in nodes}
     ready: dict[int, list[int]] = {owner: [] for owner in sorted(set(owners.values()))}
     for position, node in enumerate(nodes):

@@ -1,5 +1,7 @@
 """Compiles the job's pre- and post-processing into the graph, so that it runs on the device."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -9,6 +11,21 @@ from distinfer.program.graph import Builder, Program, values_by_name
 PREFIX = "job"
 _FLOAT = ir.DataType.FLOAT
 _SMALLEST_NORM = 1e-12
+
+
+def share_out(edits: Edits, programs: Sequence[Program]) -> list[Edits]:
+    """Each fetch goes to the first program that has its tensor as an input or output, or to the only one."""
+    ends = [{value.name for value in (*program.graph.inputs, *program.graph.outputs)} for program in programs]
+    owners = {tail: next((n for n, names in enumerate(ends) if tail.tensor in names), 0) for tail in edits.tails}
+    inputs = {value.name: value for program in programs for value in program.graph.inputs}
+    shares = []
+    for number, program in enumerate(programs):
+        tails, own = tuple(tail for tail in edits.tails if owners[tail] == number), ends[number]
+        for mask in (inputs[name] for name in {tail.mask for tail in tails} - own if name in inputs):
+            program.graph.inputs.append(ir.Value(name=mask.name, type=mask.type, shape=mask.shape))
+        constants = {name: data for name, data in edits.constants.items() if name in own}
+        shares.append(Edits(tails, constants, {name: how for name, how in edits.pixels.items() if name in own}))
+    return shares
 
 
 def add_job_steps(program: Program, edits: Edits) -> int:

@@ -1,17 +1,21 @@
-"""Divides a program among backends, and saves each partition in the cache."""
+"""Divides a rank's work among backends, and saves each partition in the cache."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 
 import onnx_ir as ir
 
 from distinfer.analysis.grouping import Group, group_nodes
+from distinfer.analysis.observer import Observer
+from distinfer.analysis.rank_work import RankWork
+from distinfer.analysis.shape_ranges import Envelope, profile_of
 from distinfer.cache import Cache
 from distinfer.job.schema import Partitioning
 from distinfer.program.graph import Program, extract, name_of, reads, save, weight_bytes
-from distinfer.program.plan import Partition, Profile, RankPlan
+from distinfer.program.plan import Collective, Partition, RankPlan
 from distinfer.program.support import Support
 
 
@@ -24,37 +28,56 @@ def nodes_touching(program: Program, tensors: Sequence[str]) -> frozenset[str]:
 
 @dataclass(frozen=True)
 class Partitioner:
-    """`backends` come best first, and the last takes every node. `observe` gives tensors' types and shapes."""
+    """`backends` come best first, and the last takes every node. `notes` gathers why nodes are not on the best."""
 
     backends: Sequence[Support]
     options: Partitioning
     excluded_nodes: frozenset[str]
-    observe: Callable[[list[ir.Value]], list[Profile]]
+    observer: Observer
+    envelopes: Sequence[Envelope]
     cache: Cache
+    notes: list[str] = field(default_factory=list)
 
-    def __call__(self, program: Program) -> tuple[RankPlan, list[str]]:
-        """Returns the plan, and why nodes are not on the best backend."""
-        graph = program.graph
-        candidates = {node: self._candidates(node) for node in graph}
-        passed_over = Counter(node.op_type for node in graph if candidates[node][0] and not self._excluded(node))
-        notes = [f"{self.backends[0].name} does not take {count} x {op}" for op, count in passed_over.items()]
+    def __call__(self, work: RankWork) -> RankPlan:
+        graph, steps = work.program.graph, list[Partition | Collective]()
+        readers: dict[ir.Value, set[ir.Node]] = {}
+        for node in graph:
+            for value in reads(node):
+                readers.setdefault(value, set()).add(node)
+        # A collective ends a partition, so every rank meets its collectives in the program's order.
+        for _, run in groupby(work.steps, lambda step: isinstance(step, Collective)):
+            items = list(run)
+            steps += [item for item in items if isinstance(item, Collective)]
+            steps += self._partitions(work, [item for item in items if isinstance(item, ir.Node)], readers)
+        read, made = ({name for step in steps for name in getattr(step, side)} for side in ("inputs", "outputs"))
+        own = {value.name for node in work.nodes for value in node.outputs} & made if work.returns_outputs else set()
+        return RankPlan(
+            inputs=tuple(name for name in map(name_of, graph.inputs) if name in read),
+            outputs=tuple(name for name in map(name_of, graph.outputs) if name in own),
+            steps=tuple(steps),
+            collectives_on_gpu=self.backends[0].on_gpu,
+        )
+
+    def _partitions(
+        self, work: RankWork, nodes: list[ir.Node], readers: dict[ir.Value, set[ir.Node]]
+    ) -> list[Partition]:
+        candidates = {node: self._candidates(node) for node in nodes}
+        passed_over = {node.op_type: None for node in nodes if candidates[node][0] and not self._excluded(node)}
+        self.notes.extend(f"{self.backends[0].name} does not take {op_type}" for op_type in passed_over)
         while True:
             groups = group_nodes(candidates, self.options.min_nodes)
-            partitions = self._save(program, groups)
+            partitions = [self._save(work, group, readers) for group in groups]
             refused = False
             for group, partition in zip(groups, partitions, strict=True):
-                if group.backend == len(self.backends) - 1:
-                    continue
                 reasons = self.backends[group.backend].refusals(partition)
-                named = [node for node in group.nodes if node.name in reasons]
-                for node in named or (group.nodes if reasons else ()):
+                for node in [node for node in group.nodes if node.name in reasons] or (group.nodes if reasons else ()):
                     candidates[node].remove(group.backend)
                     refused = True
-                notes += [f"{partition.backend} refuses {name or 'a subgraph'}: {why}" for name, why in reasons.items()]
+                self.notes.extend(
+                    f"{partition.backend} refuses {n or 'a subgraph'}: {why}" for n, why in reasons.items()
+                )
             if not refused:
-                return RankPlan(
-                    tuple(map(name_of, graph.inputs)), tuple(map(name_of, graph.outputs)), partitions
-                ), notes
+                return partitions
 
     def _excluded(self, node: ir.Node) -> bool:
         return node.op_type in self.options.exclude_ops or node.name in self.excluded_nodes
@@ -63,31 +86,33 @@ class Partitioner:
         better = [] if self._excluded(node) else self.backends[:-1]
         return [*(number for number, backend in enumerate(better) if backend.accepts(node)), len(self.backends) - 1]
 
-    def _save(self, program: Program, groups: list[Group]) -> tuple[Partition, ...]:
-        group_of = {node: group for group in groups for node in group.nodes}
-        crossing = {
-            value: None
-            for node, group in group_of.items()
-            for value in reads(node)
-            if (producer := value.producer()) is not None and group_of[producer] is not group
-        }
-        profiles = self.observe(list(crossing))
-        partitions = []
-        for group in groups:
-            results = [v for node in group.nodes for v in node.outputs if v in crossing or v.is_graph_output()]
-            part, backend = extract(program, group.nodes, results), self.backends[group.backend]
-            inputs = tuple(map(name_of, part.graph.inputs))
-            ranges = [{name: profile[name] for name in inputs} for profile in profiles] if backend.needs_shapes else []
-            partitions.append(
-                Partition(
-                    backend=backend.name,
-                    on_gpu=backend.on_gpu,
-                    graph=self.cache.add(partial(save, part)),
-                    inputs=inputs,
-                    outputs=tuple(map(name_of, results)),
-                    operators=dict(Counter(node.op_type for node in group.nodes).most_common()),
-                    weight_bytes=weight_bytes(part.graph.initializers.values()),
-                    profiles=tuple(profile for number, profile in enumerate(ranges) if profile not in ranges[:number]),
-                )
-            )
-        return tuple(partitions)
+    def _save(self, work: RankWork, group: Group, readers: dict[ir.Value, set[ir.Node]]) -> Partition:
+        inside, backend = set(group.nodes), self.backends[group.backend]
+        outer = (
+            v for node in group.nodes for v in reads(node) if v.producer() not in inside and not v.is_initializer()
+        )
+        given = list(dict.fromkeys(outer))
+        results = [v for n in group.nodes for v in n.outputs if v.is_graph_output() or readers.get(v, inside) - inside]
+        for value in given:
+            self._declare(value, work.source, backend.needs_shapes)
+        part = extract(work.program, group.nodes, results)
+        envelopes = self.envelopes if backend.needs_shapes else ()
+        profiles = [profile_of(given, envelope, self.observer, work.source) for envelope in envelopes]
+        return Partition(
+            backend=backend.name,
+            on_gpu=backend.on_gpu,
+            graph=self.cache.add(partial(save, part)),
+            inputs=tuple(map(name_of, part.graph.inputs)),
+            outputs=tuple(map(name_of, results)),
+            operators=dict(Counter(node.op_type for node in group.nodes).most_common()),
+            weight_bytes=weight_bytes(part.graph.initializers.values()),
+            profiles=tuple(profile for number, profile in enumerate(profiles) if profile not in profiles[:number]),
+        )
+
+    def _declare(self, value: ir.Value, source: int, needs_rank: bool) -> None:
+        """A partition's input needs a type, which inference cannot give behind an operator that it does not know."""
+        if value.dtype and (value.shape is not None or not needs_rank):
+            return
+        if seen := self.observer.sizes(self.envelopes[0].low, source)(value):
+            value.type = value.type if value.dtype else ir.TensorType(ir.DataType.from_numpy(seen.dtype))
+            value.shape = ir.Shape([None] * len(seen.shape)) if value.shape is None else value.shape

@@ -1,23 +1,29 @@
-"""The list of passes, from a loaded program to a plan."""
+"""The list of passes, from a loaded model to a plan."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from distinfer.analysis.job_steps import add_job_steps
+from distinfer.analysis.costs import activation_bytes, live_bytes
+from distinfer.analysis.job_steps import add_job_steps, share_out
+from distinfer.analysis.observer import Arrays, Evaluate, Observer
 from distinfer.analysis.partitioner import Partitioner, nodes_touching
+from distinfer.analysis.pipeline import Cutter
 from distinfer.analysis.precision import to_fp16
-from distinfer.analysis.shape_ranges import Envelope, Evaluate, inner_profiles, input_profile
-from distinfer.analysis.simplify import simplify
+from distinfer.analysis.rank_work import RankWork, as_given, in_stages
+from distinfer.analysis.shape_ranges import Workload, input_profile
+from distinfer.analysis.simplify import remove_unused, simplify
 from distinfer.cache import Cache
-from distinfer.errors import DistinferError, Refused, one_line
+from distinfer.errors import DistinferError, Refused, RowFault, one_line
 from distinfer.job.schema import Partitioning
 from distinfer.program.edits import Edits
-from distinfer.program.graph import Program
+from distinfer.program.graph import Program, values_by_name
 from distinfer.program.inference import infer_shapes
-from distinfer.program.plan import PassReport, Plan, Profile
+from distinfer.program.plan import PassReport, Plan
 from distinfer.program.support import Support
+from distinfer.program.topology import Topology
 
 # A pass changes the program in place, and returns how many changes it made.
 Pass = Callable[[Program], int]
@@ -25,48 +31,117 @@ Pass = Callable[[Program], int]
 
 @dataclass(frozen=True)
 class Analysis:
+    """`memory` is the limit for a rank. Without one, activations are only estimated where `measure` asks for it."""
+
     edits: Edits
     backends: Sequence[Support]
-    envelopes: Sequence[Envelope]
+    workload: Workload
     evaluate: Evaluate
     cache: Cache
     precision: str = "fp32"
     partitioning: Partitioning = field(default_factory=Partitioning)
     excluded_nodes: Sequence[str] = ()
+    topology: Topology = field(default_factory=Topology)
+    cuts: Sequence[str] = ()
+    memory: float = math.inf
+    measure: bool = False
 
-    def passes(self) -> dict[str, Pass]:
+    def passes(self, edits: Edits, ready_made: bool) -> dict[str, Pass]:
         # The job's steps come first, because they may fetch a tensor that simplifying would remove.
-        passes: dict[str, Pass] = {
-            "add job steps": lambda program: add_job_steps(program, self.edits),
-            "simplify": simplify,
-            "infer shapes": infer_shapes,
-        }
+        passes: dict[str, Pass] = {"add job steps": lambda program: add_job_steps(program, edits)}
+        # Simplifying would merge two receives that look alike.
+        passes |= {"remove unused": remove_unused} if ready_made else {"simplify": simplify}
+        passes["infer shapes"] = infer_shapes
         if self.precision == "fp16":
             passes["fp16"] = to_fp16
         return passes
 
-    def plan(self, loaded: Program) -> Plan:
-        program = loaded.clone()
-        reports: list[PassReport] = []
-        for name, run in self.passes().items():
+    def plan(self, loaded: Sequence[Program]) -> Plan:
+        """`loaded` is the model, or its ready-made program for each rank."""
+        ready_made, changes, notes = len(loaded) > 1, dict[str, int](), list[str]()
+        programs = [program.clone() for program in loaded]
+        for program, edits in zip(programs, share_out(self.edits, programs), strict=True):
+            self._run_passes(program, self.passes(edits, ready_made), changes)
+        if ready_made:
+            observer = self._observer(programs, self.topology)
+            work = as_given(programs)
+        else:
+            programs = self._shards(programs[0], changes, notes)
+            observer = self._observer(programs, Topology.grid(1, len(programs)))
+            work = in_stages(programs, self._places(loaded[0], programs, observer, changes), self.topology)
+
+        tensors = self.partitioning.exclude_tensors
+        excluded = frozenset(self.excluded_nodes).union(*(nodes_touching(program, tensors) for program in loaded))
+        envelopes = self.workload.envelopes
+        partition = Partitioner(self.backends, self.partitioning, excluded, observer, envelopes, self.cache, notes)
+        ranks = [replace(partition(own), activation_bytes=self._activations(own, observer)) for own in work]
+        changes["partition"] = sum(len(rank.partitions) for rank in ranks)
+        for number, rank in enumerate(ranks if ready_made else ()):
+            if (needed := rank.weight_bytes + (rank.activation_bytes or 0)) > self.memory:
+                sizes = f"needs {needed / 1e6:,.1f} MB, and has {self.memory / 1e6:,.1f} MB"
+                raise Refused(f"rank {number} {sizes}", ("parallel",))
+        return Plan(
+            ranks=tuple(ranks),
+            rings=self.topology.rings,
+            passes=tuple(PassReport(name, count) for name, count in changes.items()),
+            profiles=tuple(map(input_profile, envelopes)),
+            notes=tuple(dict.fromkeys(notes)),
+        )
+
+    def _run_passes(self, program: Program, passes: dict[str, Pass], changes: dict[str, int]) -> None:
+        for name, run in passes.items():
             try:
-                reports.append(PassReport(name, run(program)))
-            except (DistinferError, OSError):
+                changes[name] = changes.get(name, 0) + run(program)
+            except (DistinferError, OSError, RowFault):
                 raise
             except Exception as error:
-                done = ", ".join(report.name for report in reports) or "none"
-                cause = one_line(error.__cause__ or error)
+                done, cause = ", ".join(changes) or "none", one_line(error.__cause__ or error)
                 raise Refused(f"the pass '{name}' failed (passes before it: {done}): {cause}", ("model",)) from error
 
-        inputs = [input_profile(envelope) for envelope in self.envelopes]
+    def _observer(self, programs: Sequence[Program], topology: Topology) -> Observer:
+        return Observer(programs, topology.rings, self.evaluate, self.workload.envelopes[0].low.rows)
 
-        def observe(values: list[ir.Value]) -> list[Profile]:
-            if not values:
-                return inputs
-            inner = inner_profiles(program, values, self.envelopes, self.evaluate)
-            return [outer | more for outer, more in zip(inputs, inner, strict=True)]
+    def _shards(self, program: Program, changes: dict[str, int], notes: list[str]) -> list[Program]:
+        if (ranks := len(self.topology.groups[0])) == 1:
+            return [program]
+        from distinfer.analysis.tensor_parallel.shard import shard
 
-        excluded = nodes_touching(loaded, self.partitioning.exclude_tensors).union(self.excluded_nodes)
-        rank, notes = Partitioner(self.backends, self.partitioning, excluded, observe, self.cache)(program)
-        reports.append(PassReport("partition", len(rank.partitions)))
-        return Plan((rank,), tuple(reports), tuple(inputs), tuple(notes))
+        def probe(values: Sequence[ir.Value]) -> list[Arrays]:
+            observed = program.clone()
+            by_name = values_by_name(observed)
+            observed.graph.outputs[:] = [by_name[str(value.name)] for value in values]
+            run, (low, *others) = self.evaluate(observed), self.workload.envelopes[0].corners
+            # Small batches that differ in both rows and length, where the model allows that.
+            return [run(e.batch(min(e.rows, low.rows + n))) for n, e in enumerate([low, *others, others[0]])]
+
+        sharded = shard(program, ranks, probe)
+        changes |= {f"shard {kind}": count for kind, count in sharded.blocks.items()}
+        notes += sharded.notes
+        return sharded.programs
+
+    def _places(self, loaded: Program, shards: list[Program], observer: Observer, changes: dict[str, int]) -> list[int]:
+        nodes, stages = list(shards[0].graph), len(self.topology.groups)
+        if stages == 1 and self.memory == math.inf:
+            return [0, len(nodes)]
+        changes["pipeline cuts"] = stages - 1
+        sizes = (observer.sizes(example, 0) for example in (self.workload.typical, self.workload.largest))
+        cutter = Cutter(nodes, next(sizes), next(sizes), self.backends[0].on_gpu)
+        if not self.cuts:
+            return cutter.balanced(stages, self.memory)
+        return cutter.named({name: _place_after(name, loaded, nodes) for name in self.cuts}, self.memory)
+
+    def _activations(self, work: RankWork, observer: Observer) -> int | None:
+        if not self.measure and self.memory == math.inf:
+            return None
+        return activation_bytes(live_bytes(work.nodes, observer.sizes(self.workload.largest, work.source))[0])
+
+
+def _place_after(tensor: str, loaded: Program, nodes: Sequence[ir.Node]) -> int:
+    """By the tensor's name, or by its maker's where a pass has renamed it."""
+    maker = values_by_name(loaded)[tensor].producer()
+    by_tensor = (n for n, node in enumerate(nodes) if any(value.name == tensor for value in node.outputs))
+    by_maker = (n for n, node in enumerate(nodes) if maker is not None and node.name == maker.name)
+    if (found := next(by_tensor, next(by_maker, None))) is None:
+        cause = "is an input, a constant, a copy of another tensor or not needed for any fetch"
+        raise Refused(f"'{tensor}' {cause}, so no cut can follow it", ("parallel", "cuts"))
+    return found + 1

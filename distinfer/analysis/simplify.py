@@ -3,7 +3,8 @@
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from distinfer.program.graph import Program, reads, subgraphs
+from distinfer.program.collectives import is_collective
+from distinfer.program.graph import Program, name_of, reads, subgraphs
 
 
 def simplify(program: Program) -> int:
@@ -29,16 +30,23 @@ def simplify(program: Program) -> int:
     return before - len(program.graph)
 
 
-def remove_unused(program: Program) -> None:
-    """onnx-ir's pass alone keeps a node that only the body of a removed branch or loop reads."""
-    needed = set(program.graph.outputs)
-    for node in reversed(program.graph):
-        if not needed.isdisjoint(node.outputs):
+def remove_unused(program: Program) -> int:
+    """Returns how many nodes went.
+
+    onnx-ir's pass would drop a collective that the other ranks wait for, and keep what only a removed branch reads.
+    """
+    graph, before = program.graph, len(program.graph)
+    needed = set(graph.outputs)
+    for node in reversed(graph):
+        if is_collective(node) or not needed.isdisjoint(node.outputs):
             needed.update(reads(node))
             continue
-        for inner in (inner for graph in subgraphs(node) for inner in graph.all_nodes()):
+        for inner in (inner for body in subgraphs(node) for inner in body.all_nodes()):
             inner.resize_inputs(0)
-    common.RemoveUnusedNodesPass()(program)
+        graph.remove(node, safe=True)
+    for weight in [weight for weight in graph.initializers.values() if weight not in needed]:
+        del graph.initializers[name_of(weight)]
+    return before - len(graph)
 
 
 def _may_fold(node: ir.Node) -> bool | None:

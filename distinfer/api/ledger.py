@@ -28,6 +28,7 @@ class RunLedger:
         self.prepared: Prepared | None = None
         self.notes: list[str] = []
         self.began: float | None = None
+        self._require_few_failures()
 
     def note(self, *texts: str) -> None:
         for text in texts:
@@ -81,9 +82,9 @@ class RunLedger:
             self.truncated += part.truncated
             self._failed += part.failed
             self.first_failure = self.first_failure or part.reason
-            self.require_few_failures()
+            self._require_few_failures()
 
-    def require_few_failures(self) -> None:
+    def _require_few_failures(self) -> None:
         if self._failed > (allowed := self._resolved.job.max_failed.allowed(self._at_stake)):
             example = f", for example: {self.first_failure}" if self.first_failure else ""
             raise JobFailed(

@@ -5,15 +5,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from distinfer.api.events import Observer
-from distinfer.api.resolve import resolve
+from distinfer.api.resolve import Resolved, resolve
 from distinfer.cache import Cache
 from distinfer.data.dataset import Dataset
 from distinfer.data.output.folder import OutputFolder
-from distinfer.errors import JobFailed, Refused, TryLater
+from distinfer.errors import JobFailed, Lost, Refused, TryLater
 from distinfer.fleet.cluster import open_launcher
 from distinfer.fleet.depot import Depot
-from distinfer.fleet.driver import NODE_WAIT_SECONDS
-from distinfer.fleet.launcher import Lost
+from distinfer.fleet.launcher import call_all
 from distinfer.fleet.outfitter import Outfitter, variants
 from distinfer.job.source import JobLike, JobSource
 from distinfer.program.plan import Plan
@@ -34,6 +33,7 @@ class JobPlan:
     precision: str
     batching: BatchRules
     window_rows: int
+    micro_batches: int | None  # in flight among the ranks of a replica
     fetched: tuple[str, ...]  # the outputs that leave the device
     plan: Plan
     notes: tuple[str, ...]
@@ -44,39 +44,45 @@ def plan(
 ) -> JobPlan:
     """Takes what `submit` takes, and refuses what it would refuse before building."""
     source, observer = JobSource(job, overrides), observer or Observer()
-    with source.located(), ExitStack() as resources:
+    with source.located():
         dataset, output = Dataset(source.job.input, source.job.output.path), OutputFolder(source.job.output.path)
         if not dataset.rows:
             raise Refused("the input has no row to plan with", ("input",))
         output.read()
-        resolved, notes = resolve(source, dataset, output, overwrite, observer), list(dataset.notes)
-        launcher = resources.enter_context(open_launcher(source.job, notes, plan_only=True))
-        order, slots = resolved.order(launcher.on_gpu, None), launcher.slots()
-        replica = launcher.launch(slots[0])
-        resources.callback(replica.kill)
+        resolved = resolve(source, dataset, output, overwrite, observer)
+        return resolved.split_as_needed(lambda laid_out: _plan(laid_out, observer))
+
+
+def _plan(resolved: Resolved, observer: Observer) -> JobPlan:
+    job, dataset, notes, storage = resolved.job, resolved.dataset, list(resolved.notes), resolved.storage(None)
+    with open_launcher(job, resolved.topology, storage, notes) as launcher, ExitStack() as resources:
+        order, slots = resolved.order(launcher.on_gpu, storage), launcher.slots()
+        leader = launcher.launch(slots[0], ranks=1)
+        resources.callback(leader.kill)
         outfitter = Outfitter(order, dataset.files, Depot(Cache(), resources), observer.status)
         try:
-            host = replica.call("open", order).result(NODE_WAIT_SECONDS)
-            draft = outfitter.draft(replica, host, variants(source.job, launcher.on_gpu)[0])
+            hosts = call_all(leader, "open", order).result(job.parallel.wait)
+            draft = outfitter.draft(leader, hosts, variants(job, launcher.on_gpu)[0])
         except TimeoutError:
-            raise TryLater(f"the cluster had no room for a replica in {NODE_WAIT_SECONDS:.0f} s") from None
+            raise TryLater(f"the cluster had no room for a worker in {job.parallel.wait:g} s") from None
         except Lost as lost:
             raise JobFailed(f"the worker was lost while planning: {lost}") from None
-        shards, waiting = resolved.backlog.cut(resolved.shard_rows(launcher.on_gpu))
-        return JobPlan(
-            files=len(dataset.files),
-            rows=dataset.rows,
-            rows_to_score=resolved.backlog.rows,
-            shards=len(shards),
-            shards_to_score=len(waiting),
-            largest_shard_rows=max(shard.rows for shard in shards),
-            replicas=source.job.parallel.replicas or max(1, min(len(slots), len(waiting))),
-            placement=launcher.description,
-            device=host.kind,
-            precision=source.job.precision,
-            batching=draft.rules,
-            window_rows=draft.window_rows,
-            fetched=resolved.binding.edits.written,
-            plan=draft.plan,
-            notes=(*notes, *draft.plan.notes),
-        )
+    shards, waiting = resolved.backlog.cut(resolved.shard_rows(launcher.on_gpu))
+    return JobPlan(
+        files=len(dataset.files),
+        rows=dataset.rows,
+        rows_to_score=resolved.backlog.rows,
+        shards=len(shards),
+        shards_to_score=len(waiting),
+        largest_shard_rows=max(shard.rows for shard in shards),
+        replicas=job.parallel.replicas or max(1, min(len(slots), len(waiting))),
+        placement=launcher.description,
+        device=hosts[0].kind,
+        precision=job.precision,
+        batching=draft.rules,
+        window_rows=draft.window_rows,
+        micro_batches=order.micro_batches if resolved.topology.ranks > 1 else None,
+        fetched=resolved.binding.edits.written,
+        plan=draft.plan,
+        notes=(*notes, *draft.plan.notes),
+    )

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 
 from distinfer.api.events import Observer
 from distinfer.api.ledger import RunLedger
-from distinfer.api.resolve import resolve
+from distinfer.api.resolve import Resolved, resolve
 from distinfer.api.summary import Check, FetchError, Summary
 from distinfer.cache import Cache
 from distinfer.data.dataset import Dataset
@@ -41,28 +41,30 @@ def _run(source: JobSource, overwrite: bool, observer: Observer) -> Summary:
     job, output = source.job, OutputFolder(source.job.output.path)
     observer.status("listing the input")
     dataset = Dataset(job.input, job.output.path)
-    with output.lease(), ExitStack() as resources:
+    with output.lease():
         resolved = resolve(source, dataset, output, overwrite, observer)
-        notes, driver = list(dataset.notes), None
         if resolved.backlog.rows:
-            observer.status("finding workers")
-            launcher = resources.enter_context(open_launcher(job, notes))
-            shards, waiting = resolved.backlog.cut(resolved.shard_rows(launcher.on_gpu))
-            ledger = RunLedger(resolved, shards, output, observer)
-            ledger.note(*notes)
-            ledger.require_few_failures()
-            order = resolved.order(launcher.on_gpu, output.staging)
-            outfitter = Outfitter(order, dataset.files, Depot(Cache(), resources), observer.status)
-            driver = Driver(launcher, order, outfitter, ledger)
-            driver.run(waiting)
-            ledger.progress(ledger.scored)
+            ledger, driver = resolved.split_as_needed(lambda laid_out: _score(laid_out, output, observer))
         else:
-            ledger = RunLedger(resolved, resolved.backlog.kept, output, observer)
-            ledger.note(*notes)
-            ledger.require_few_failures()
+            ledger, driver = RunLedger(resolved, resolved.backlog.kept, output, observer), None
+            ledger.note(*resolved.notes)
             ledger.store()
         output.finish()
         return _summary(source, output, ledger, driver)
+
+
+def _score(resolved: Resolved, output: OutputFolder, observer: Observer) -> tuple[RunLedger, Driver | None]:
+    observer.status("finding workers")
+    notes, storage = list(resolved.notes), resolved.storage(output.staging)
+    with open_launcher(resolved.job, resolved.topology, storage, notes) as launcher, ExitStack() as resources:
+        shards, waiting = resolved.backlog.cut(resolved.shard_rows(launcher.on_gpu))
+        ledger, order = RunLedger(resolved, shards, output, observer), resolved.order(launcher.on_gpu, storage)
+        ledger.note(*notes)
+        outfitter = Outfitter(order, resolved.dataset.files, Depot(Cache(), resources), observer.status)
+        driver = Driver(launcher, order, outfitter, ledger)
+        driver.run(waiting)
+        ledger.progress(ledger.scored)
+        return ledger, driver
 
 
 def _summary(source: JobSource, output: OutputFolder, ledger: RunLedger, driver: Driver | None) -> Summary:

@@ -1,6 +1,6 @@
 """Buffers, streams and copies on the GPU, through CuPy. A process sees one GPU as its own: the first."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any
 
@@ -16,6 +16,10 @@ def gpu_kind() -> str:
     return f"{properties['name'].decode()} (sm_{properties['major']}{properties['minor']})"
 
 
+def gpu_bytes() -> int:
+    return int(cupy.cuda.runtime.getDeviceProperties(0)["totalGlobalMem"])
+
+
 class Stream:
     """One lane's queue of GPU work. Lanes run side by side, so one copies while another computes.
 
@@ -25,16 +29,14 @@ class Stream:
     def __init__(self) -> None:
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._in_flight: list[object] = []
+        self._events: list[Any] = []
         self.handle: int = self._stream.ptr
 
     def __enter__(self) -> None:
         self._stream.__enter__()
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        try:
-            self.wait()
-        finally:
-            self._stream.__exit__(kind, error, trace)
+        self._stream.__exit__(kind, error, trace)
 
     def empty(self, shape: Sequence[int], dtype: DTypeLike) -> Any:
         return cupy.empty(tuple(shape), dtype)
@@ -50,15 +52,40 @@ class Stream:
                 self._in_flight.append(pinned)
         return results
 
-    def download(self, arrays: Sequence[Any]) -> list[NDArray[Any]]:
-        """Waits for the results, which lie in pinned memory."""
+    def download(self, arrays: Sequence[Any], wait: bool = True) -> list[NDArray[Any]]:
+        """The results lie in pinned memory."""
         results = [(cupyx.empty_pinned if array.size else np.empty)(array.shape, array.dtype) for array in arrays]
         for array, result in zip(arrays, results, strict=True):
             if array.size:
                 array.get(stream=self._stream, out=result, blocking=False)
-        self.wait()
+        if wait:
+            self.wait()
         return results
 
+    def follow(self, other: "Stream") -> None:
+        """Work that is queued from now on waits for what `other` has queued so far."""
+        self._stream.wait_event(other._event())
+
+    def keep(self, arrays: Sequence[Any], until: "Stream | None" = None) -> None:
+        """For buffers that two streams use: holds them until this one's work is done, and that of `until` so far."""
+        self._in_flight.append(arrays)
+        self._events += [until._event()] if until else []
+
+    def mark(self) -> Callable[[], None]:
+        """Gives a function that waits for all work so far, and then lets its buffers go."""
+        events, buffers = [*self._events, self._event()], self._in_flight
+        self._events, self._in_flight = [], []
+
+        def wait() -> None:
+            for event in events:
+                event.synchronize()
+            buffers.clear()
+
+        return wait
+
     def wait(self) -> None:
-        self._stream.synchronize()
-        self._in_flight.clear()
+        self.mark()()
+
+    def _event(self) -> Any:
+        # A blocking event puts its waiter to sleep, which leaves the core to the tokenizer.
+        return self._stream.record(cupy.cuda.Event(block=True, disable_timing=True))

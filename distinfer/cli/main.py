@@ -30,6 +30,11 @@ def _parser() -> argparse.ArgumentParser:
         )
         command.add_argument("--overwrite", action="store_true", help="drop the results that the output holds")
         command.add_argument("--json", action="store_true", help="print the result as one JSON object")
+        if name == "submit":
+            command.add_argument(
+                "--detach", action="store_const", const="detach", dest="function", help="run it through Ray's job API"
+            )
+        command.set_defaults(function=name)
     return parser
 
 
@@ -48,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         # A step of the user's may print, and stdout is for the result.
         with Progress(sys.stderr) as progress, redirect_stdout(sys.stderr):
-            result = getattr(distinfer, options.command)(
+            result = getattr(distinfer, options.function)(
                 options.job, [*options.overrides, *rest], overwrite=options.overwrite, observer=progress
             )
     except DistinferError as error:
@@ -57,6 +62,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("distinfer: interrupted; submit again to resume", file=sys.stderr)
         return _INTERRUPTED
-    describe = render.summary if options.command == "submit" else render.plan
+    describe = getattr(render, {"submit": "summary", "plan": "plan", "detach": "detached"}[options.function])
     print(json.dumps(asdict(result)) if options.json else describe(result))
     return 0

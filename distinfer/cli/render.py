@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from distinfer.program.plan import Range, RankPlan
+from distinfer.program.plan import Collective, Range, RankPlan
+from distinfer.program.rings import Rings, format_rings
 from distinfer.program.schedule import schedule
 
 if TYPE_CHECKING:
+    from distinfer.api.detach import Detached
     from distinfer.api.plan import JobPlan
     from distinfer.api.summary import Summary
     from distinfer.runtime.batching import BatchRules
+
+_MOST_LINES = 10
 
 
 def _count(number: int, noun: str) -> str:
@@ -63,11 +67,12 @@ def summary(result: Summary) -> str:
 def plan(result: JobPlan) -> str:
     analysed, largest = result.plan, _count(result.largest_shard_rows, "row")
     replicas = f"{result.replicas:,} of {_count(len(analysed.ranks), 'rank')}"
+    flow = f", {result.micro_batches} in flight" if result.micro_batches else ""
     rows = [
         ("input", f"{_count(result.rows, 'row')} in {_count(result.files, 'file')}, {result.rows_to_score:,} to score"),
         ("shards", f"{result.shards:,} of up to {largest}, {result.shards_to_score:,} to score"),
         ("replicas", f"{replicas}, {result.placement}; {result.device}, {result.precision}"),
-        ("batches", f"{_batches(result.batching)}; {result.window_rows:,} rows to a window"),
+        ("batches", f"{_batches(result.batching)}{flow}; {result.window_rows:,} rows to a window"),
         ("passes", ", ".join(f"{report.name} ({report.changes})" for report in analysed.passes)),
     ]
     for number, profile in enumerate(analysed.profiles):
@@ -75,11 +80,22 @@ def plan(result: JobPlan) -> str:
             ("" if number else "shapes", ", ".join(f"{name} {_range(known.shape)}" for name, known in profile.items()))
         )
     for number, rank in enumerate(analysed.ranks):
-        rows.append(
-            (f"rank {number}", f"{_size(rank.weight_bytes)} of weights in {_count(len(rank.partitions), 'partition')}")
-        )
-        rows += [("", line) for line in _instructions(rank, result.fetched)]
-    return _table([*rows, *(("note", note) for note in result.notes)])
+        memory = f"{_size(rank.weight_bytes)} of weights and about {_size(rank.activation_bytes or 0)} of activations"
+        rows.append((f"rank {number}", f"{memory}, in {_count(len(rank.partitions), 'partition')}"))
+        lines = _instructions(rank, result.fetched, analysed.rings)
+        if len(lines) > _MOST_LINES:
+            lines[_MOST_LINES - 3 : -2] = [f"... {len(lines) - _MOST_LINES + 1} more; --json has them all"]
+        rows += [("", line) for line in lines]
+    shown = _table([*rows, *(("note", note) for note in result.notes)])
+    return f"{shown}\n\n{format_rings(analysed.rings)}" if analysed.rings else shown
+
+
+def detached(result: Detached) -> str:
+    commands = [
+        (verb, f"ray job {verb}{' --follow' * (verb == 'logs')} --address {result.address} {result.id}")
+        for verb in ("logs", "stop")
+    ]
+    return _table([("started", f"{result.id}; it goes on without this machine"), *commands])
 
 
 def _batches(rules: BatchRules) -> str:
@@ -92,13 +108,15 @@ def _range(sizes: Range) -> str:
     return f"[{', '.join(axes)}]"
 
 
-def _instructions(rank: RankPlan, fetched: tuple[str, ...]) -> list[str]:
-    lines, steps = [], schedule(rank, fetched)
+def _instructions(rank: RankPlan, fetched: tuple[str, ...], rings: Rings) -> list[str]:
+    lines, steps = [], schedule(rank, [name for name in fetched if name in rank.outputs])
     for instruction in steps.instructions:
-        if instruction.partition is None:
+        if instruction.step is None:
             lines.append(f"{instruction.action} {', '.join(steps.slots[slot] for slot in instruction.reads)}")
             continue
-        partition = rank.partitions[instruction.partition]
+        if isinstance(partition := rank.steps[instruction.step], Collective):
+            lines.append(partition.described(rings))
+            continue
         commonest = [f"{count} {name}" for name, count in partition.operators.items()]
         nodes = _count(sum(partition.operators.values()), "node")
         listed = ", ".join(commonest[:5]) + (", ..." if len(commonest) > 5 else "")

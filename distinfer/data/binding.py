@@ -12,6 +12,7 @@ from distinfer.cache import FileSet
 from distinfer.data.dataset import Dataset
 from distinfer.data.feeds.base import Feed
 from distinfer.data.feeds.binding import BoundFeeds, require_columns
+from distinfer.data.feeds.python import PythonRows
 from distinfer.data.fetches import Fetch, PythonColumn, TensorColumn
 from distinfer.data.steps import Step
 from distinfer.errors import KeyPath, Refused, listing, suggest
@@ -39,6 +40,10 @@ class Binding:
     table_rows: dict[str, int]
     tolerances: dict[str, float | None]  # by tail, where the job names one
     token_level: frozenset[str]
+
+    @property
+    def has_python(self) -> bool:
+        return any(isinstance(part, PythonRows | PythonColumn) for part in (*self.feeds, *self.fetches))
 
     @property
     def files(self) -> list[FileSet]:

@@ -8,38 +8,58 @@ from contextlib import contextmanager
 from distinfer.backends import devices
 from distinfer.errors import Refused
 from distinfer.fleet.launcher import InProcess, Launcher
-from distinfer.fleet.placement import Node, requested_slots
+from distinfer.fleet.placement import Demand, Node
+from distinfer.fleet.reach import Storage
 from distinfer.fleet.worker import GPU_EXTRA
 from distinfer.job.schema import Job
+from distinfer.program.topology import Topology
+
+
+def named_address(job: Job) -> str | None:
+    address = os.environ.get("RAY_ADDRESS") if job.cluster == "auto" else job.cluster
+    return None if address in ("", "local") else address
 
 
 @contextmanager
-def open_launcher(job: Job, notes: list[str], plan_only: bool = False) -> Iterator[Launcher]:
-    """To plan for this machine takes neither Ray nor a GPU."""
-    address = (
-        os.environ.get("RAY_ADDRESS") if job.cluster == "auto" else None if job.cluster == "local" else job.cluster
-    )
-    if address not in (None, "", "local") or (job.cluster == "auto" and _is_connected()):
-        from distinfer.fleet import ray_launcher, ray_session
+def open_launcher(job: Job, topology: Topology, storage: Storage, notes: list[str]) -> Iterator[Launcher]:
+    """A job without a staging folder is only planned. To plan for this machine takes neither Ray nor a GPU."""
+    if (address := named_address(job)) or (job.cluster == "auto" and _is_connected()):
+        from distinfer.fleet import ray_session
 
         with ray_session.joined_ray(address):
-            yield ray_launcher.RayLauncher(
-                job, job.wanted_device, f"on the Ray cluster{f' at {address}' if address else ''}"
-            )
+            yield _on_cluster(job, topology, storage, f"on the Ray cluster{f' at {address}' if address else ''}")
         return
 
-    cores, gpus = devices.count_cores(), _usable_gpus(job, notes, plan_only)
-    replicas = job.parallel.replicas or max(gpus, 1)
-    slots = requested_slots([Node("here", cores, gpus)], gpus > 0, replicas, may_grow=False)
-    if replicas == 1 and job.cluster == "auto":
-        yield InProcess(cores, gpus > 0)
+    plan_only = storage.staging is None
+    here = Node("here", devices.count_cores(), _usable_gpus(job, topology, notes, plan_only))
+    demand = Demand(topology, here.gpus > 0, job.parallel.replicas, job.parallel.share_gpu)
+    demand.require_fit([here])
+    slots = demand.slots([here])
+    if len(slots) * topology.ranks == 1 and job.cluster == "auto":
+        yield InProcess(slots, here.cpus, demand.on_gpu, "in this process")
     elif plan_only:
-        yield InProcess(max(slots[0].cpus, 1), gpus > 0, replicas, "on a local Ray")
+        yield InProcess(slots, here.cpus, demand.on_gpu, "on a local Ray")
     else:
         from distinfer.fleet import ray_launcher, ray_session
 
-        with ray_session.local_ray(num_gpus=gpus):
-            yield ray_launcher.RayLauncher(job, "gpu" if gpus else "cpu", "on a local Ray")
+        with ray_session.local_ray(num_gpus=here.gpus):
+            yield ray_launcher.RayLauncher(demand, "on a local Ray")
+
+
+def _on_cluster(job: Job, topology: Topology, storage: Storage, description: str) -> Launcher:
+    from distinfer.fleet import ray_launcher
+
+    nodes, growth = ray_launcher.live_nodes(), ray_launcher.growth()
+    has_gpus = any(node.gpus for node in nodes) or bool(growth.get("GPU"))
+    on_gpu = job.wanted_device == "gpu" or (job.wanted_device == "auto" and has_gpus)
+    demand = Demand(topology, on_gpu, job.parallel.replicas, job.parallel.share_gpu)
+    # The sizes of nodes to come are not known, so they count as one.
+    if growth.get("GPU" if on_gpu else "CPU"):
+        demand.require_fit([Node("to come", int(growth.get("CPU", 0)), int(growth.get("GPU", 0)))])
+    else:
+        demand.require_fit(nodes)
+    ray_launcher.require_reach(storage, [node for node in nodes if (node.gpus if on_gpu else node.cpus)])
+    return ray_launcher.RayLauncher(demand, description)
 
 
 def _is_connected() -> bool:
@@ -50,7 +70,7 @@ def _is_connected() -> bool:
     return ray_session.is_connected()
 
 
-def _usable_gpus(job: Job, notes: list[str], plan_only: bool) -> int:
+def _usable_gpus(job: Job, topology: Topology, notes: list[str], plan_only: bool) -> int:
     gpus = 0 if job.wanted_device == "cpu" else devices.count_gpus()
     if job.wanted_device == "auto" and gpus and (missing := devices.missing_gpu_libraries()):
         notes.append(f"running on the CPU, since {' and '.join(missing)} cannot be found; to use the GPU, {GPU_EXTRA}")
@@ -58,7 +78,7 @@ def _usable_gpus(job: Job, notes: list[str], plan_only: bool) -> int:
     if job.wanted_device == "gpu" and not gpus:
         if plan_only:
             notes.append("this machine has no GPU, so it can plan this job but not run it")
-            return job.parallel.replicas or 1
+            return (job.parallel.replicas or 1) * (1 if job.parallel.share_gpu else topology.ranks)
         at = ("device",) if job.device == "gpu" else ("backend",)
         raise Refused("this machine has no NVIDIA GPU; use the CPU, or name a cluster that has one", at)
     return gpus

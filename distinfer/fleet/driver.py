@@ -1,31 +1,34 @@
 """Keeps a replica in each slot, hands out shards, and gives those of a lost replica out again."""
 
+import math
 import queue
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Protocol
 
 import pyarrow as pa
 
 from distinfer.data.output.folder import StagedPart
 from distinfer.data.shards import Shard
-from distinfer.errors import JobFailed, TryLater
+from distinfer.errors import JobFailed, Lost, Refused, TryLater
 from distinfer.fleet.futures import in_thread
-from distinfer.fleet.launcher import Launcher, Lost, Replica
+from distinfer.fleet.launcher import Launcher, Replica, call_all
+from distinfer.fleet.micro_batches import LEADER
 from distinfer.fleet.order import Host, Prepared, WorkOrder
 from distinfer.fleet.outfitter import Outfitter
+from distinfer.fleet.placement import Slot
+from distinfer.fleet.watch import Deadlines, Watch
 
-_SHARDS_AHEAD = 2  # so that a replica reads the next while it scores one
+_SHARDS_AHEAD = 2  # so that a replica never drains between shards
 _MOST_ATTEMPTS = 4
 _TICK_SECONDS = 0.5
-_SLOTS_SECONDS = 5.0
+_PULSES_A_SECOND = 200
+_SLOTS_SECONDS = 2.0
 _OUTFITTING_AT_ONCE = 32
-NODE_WAIT_SECONDS = 600.0
 
 
 class Ledger(Protocol):
@@ -38,88 +41,103 @@ class Ledger(Protocol):
 
     def progress(self, rows: int) -> None: ...
 
+    def note(self, *texts: str) -> None: ...
+
 
 @dataclass(eq=False)
 class _Member:
-    slot: Hashable
+    slot: Slot
     replica: Replica
-    placed: bool = False
-    ready: bool = False
+    watch: Watch | None = None  # None until it is placed
     shards: dict[str, Shard] = field(default_factory=dict)
     rows_committed: int = 0
-    rows_run: int = 0
-    pulsing: bool = False
+
+    @property
+    def ready(self) -> bool:
+        return self.watch is not None and self.watch.ready
+
+
+_Handler = Callable[[_Member, Any], None]
 
 
 class Driver:
     def __init__(self, launcher: Launcher, order: WorkOrder, outfitter: Outfitter, ledger: Ledger) -> None:
         self._launcher, self._order, self._outfitter, self._ledger = launcher, order, outfitter, ledger
-        self._events: queue.SimpleQueue[tuple[_Member, Callable[[Any], None], Future[Any]]] = queue.SimpleQueue()
-        self._members: dict[Hashable, _Member] = {}
+        self._deadlines = Deadlines(order.job.parallel.deadline if launcher.can_kill else math.inf)
+        self._events: queue.SimpleQueue[tuple[_Member, _Handler, Future[Any]]] = queue.SimpleQueue()
+        self._members: dict[Slot, _Member] = {}
+        self._unfit: set[Slot] = set()
         self._outfitting = threading.Semaphore(_OUTFITTING_AT_ONCE)
         self._waiting: deque[Shard] = deque()
-        self._attempts: Counter[Hashable] = Counter()  # by shard, and by slot for replicas that never got ready
-        self._rows_committed = 0
-        self.most_replicas = 0
-        self.restarts = 0
+        self._attempts: Counter[str | Slot] = Counter()  # by shard, and by slot for replicas that never got ready
+        self._unfinished = self._rows_committed = 0
+        self._begun = False
+        self.most_replicas = self.restarts = 0
 
     def run(self, shards: Sequence[Shard]) -> None:
         """Returns when every shard is committed."""
         self._waiting.extend(shards)
         self._unfinished = len(shards)
-        next_tick = next_slots = last_placed = time.monotonic()
+        next_tick = next_slots = self._last_placed = time.monotonic()
         try:
             while self._unfinished:
                 if (now := time.monotonic()) >= next_slots:
                     self._fill_slots()
-                    next_slots = now + _SLOTS_SECONDS
+                    next_slots = now + max(_SLOTS_SECONDS, len(self._members) / 100)
                 if now >= next_tick:
-                    self._tick()
-                    next_tick = now + max(_TICK_SECONDS, len(self._members) / 200)
-                    if any(member.placed for member in self._members.values()):
-                        last_placed = now
-                    elif now - last_placed > NODE_WAIT_SECONDS:
-                        raise TryLater(f"the cluster had no room for a replica in {NODE_WAIT_SECONDS:.0f} s")
+                    self._tick(now)
+                    ranks = len(self._members) * self._order.topology.ranks
+                    next_tick = now + max(_TICK_SECONDS, ranks / _PULSES_A_SECOND)
                 self._handle_event(max(0.0, next_tick - now))
         finally:
             for member in self._members.values():
                 member.replica.kill()
+
+    def _when(self, future: Future[Any], member: _Member, handler: _Handler) -> None:
+        future.add_done_callback(lambda done: self._events.put((member, handler, done)))
 
     def _handle_event(self, timeout: float) -> None:
         try:
             member, handler, future = self._events.get(timeout=timeout)
         except queue.Empty:
             return
-        if self._members.get(member.slot) is member:  # else a late word from one that was given up
-            try:
-                handler(future.result())
-            except Lost as lost:
-                self._give_up(member, str(lost))
-
-    def _when(self, future: Future[Any], member: _Member, handler: Callable[[_Member, Any], None]) -> None:
-        future.add_done_callback(lambda done: self._events.put((member, partial(handler, member), done)))
+        if self._members.get(member.slot) is not member:  # a late word from one that was given up
+            return
+        if isinstance(error := future.exception(), Lost):
+            self._give_up(member, str(error))
+        elif isinstance(error, Refused) and self._begun:  # one unsuitable node need not end a running job
+            self._ledger.note(f"a replica is left out: {error}")
+            self._unfit.add(member.slot)
+            self._remove(member)
+        else:
+            handler(member, future.result())
 
     def _fill_slots(self) -> None:
-        for slot in self._launcher.slots():
-            needed = self._order.job.parallel.replicas or self._unfinished
-            if slot not in self._members and len(self._members) < needed:
+        slots = dict.fromkeys(self._launcher.slots())
+        for member in [m for m in self._members.values() if m.watch is None and m.slot not in slots]:
+            self._remove(member)
+        for slot in slots:
+            wanted = self._order.job.parallel.replicas or self._unfinished
+            if slot not in self._members and slot not in self._unfit and len(self._members) < wanted:
                 member = self._members[slot] = _Member(slot, self._launcher.launch(slot))
-                self._when(member.replica.call("open", self._order), member, self._on_placed)
+                self._when(call_all(member.replica, "open", self._order), member, self._on_placed)
         self.most_replicas = max(self.most_replicas, len(self._members))
 
-    def _on_placed(self, member: _Member, host: Host) -> None:
+    def _on_placed(self, member: _Member, hosts: list[Host]) -> None:
         def outfit() -> Prepared:
             with self._outfitting:
-                return self._outfitter.outfit(member.replica, host)
+                return self._outfitter.outfit(member.replica, hosts)
 
-        member.placed = True
+        member.watch = Watch(self._deadlines, time.monotonic())
         self._when(in_thread(outfit), member, self._on_outfitted)
 
     def _on_outfitted(self, member: _Member, prepared: Prepared) -> None:
-        self._when(member.replica.call("start", self._ledger.begin(prepared)), member, self._on_started)
+        schema, self._begun = self._ledger.begin(prepared), True
+        self._when(member.replica.call(LEADER, "start", schema), member, self._on_started)
 
     def _on_started(self, member: _Member, _: None) -> None:
-        member.ready = True
+        assert member.watch is not None
+        member.watch.ready = True
         self._attempts.pop(member.slot, None)
         self._hand_out(member)
 
@@ -127,7 +145,7 @@ class Driver:
         while self._waiting and (not member.shards or self._may_queue(member)):
             shard = self._waiting.popleft()
             member.shards[shard.key] = shard
-            self._when(member.replica.call("score", shard), member, self._on_scored)
+            self._when(member.replica.call(LEADER, "score", shard), member, self._on_scored)
 
     def _may_queue(self, member: _Member) -> bool:
         # A shard that was there when a worker died goes alone, so that another death tells whose fault it is.
@@ -145,32 +163,44 @@ class Driver:
         member.rows_committed += part.rows
         self._hand_out(member)
 
-    def _tick(self) -> None:
-        ahead = sum(max(0, member.rows_run - member.rows_committed) for member in self._members.values())
+    def _tick(self, now: float) -> None:
+        watched = [(member, member.watch) for member in self._members.values() if member.watch]
+        ahead = sum(max(0, watch.rows_run - member.rows_committed) for member, watch in watched)
         self._ledger.progress(self._rows_committed + ahead)
-        for member in self._members.values():
-            if member.ready and not member.pulsing:
-                member.pulsing = True
-                self._when(member.replica.call("pulse"), member, self._on_pulse)
+        self._last_placed = now if watched else self._last_placed
+        if now - self._last_placed > (wait := self._order.job.parallel.wait):
+            raise TryLater(f"the cluster had no room for a replica in {wait:g} s")
+        for member, watch in watched:
+            if cause := watch.overdue(now):
+                self._give_up(member, cause)
+            elif watch.asked == math.inf:
+                watch.asked = now
+                self._when(call_all(member.replica, "pulse"), member, self._on_pulse)
 
-    def _on_pulse(self, member: _Member, rows_run: int) -> None:
-        member.pulsing, member.rows_run = False, rows_run
+    def _on_pulse(self, member: _Member, rows_run: list[int]) -> None:
+        assert member.watch is not None
+        if cause := member.watch.answered(rows_run[LEADER], bool(member.shards), time.monotonic()):
+            self._give_up(member, cause)
 
     def _give_up(self, member: _Member, cause: str) -> None:
-        del self._members[member.slot]
-        member.replica.kill()
         self.restarts += 1
-        for shard in reversed(member.shards.values()):
-            self._waiting.appendleft(shard)
+        for shard in member.shards.values():
             self._count_attempt(shard.key, f"on {_described(shard)}", cause)
         if not member.ready:
             self._count_attempt(member.slot, "while starting", cause)
+        self._ledger.note(f"a replica was lost, and its work is given out again: {cause}")
+        self._remove(member)
         self._fill_slots()
-        for other in self._members.values():
+
+    def _remove(self, member: _Member) -> None:
+        del self._members[member.slot]
+        member.replica.kill()
+        self._waiting.extendleft(reversed(member.shards.values()))
+        for other in self._members.values() if member.shards else ():
             if other.ready:
                 self._hand_out(other)
 
-    def _count_attempt(self, key: Hashable, when: str, cause: str) -> None:
+    def _count_attempt(self, key: str | Slot, when: str, cause: str) -> None:
         self._attempts[key] += 1
         if self._attempts[key] >= _MOST_ATTEMPTS:
             raise JobFailed(f"a worker was lost {_MOST_ATTEMPTS} times {when}; last: {cause}")

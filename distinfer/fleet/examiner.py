@@ -1,6 +1,7 @@
 """The work that one worker does for all of its kind: sample the rows, draft a plan, and check it."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import TypeVar
@@ -20,9 +21,8 @@ from distinfer.data.sampling import draw_sample
 from distinfer.errors import Refused, RowFault, one_line
 from distinfer.fleet.order import Draft, LoadReport, Variant, WorkOrder
 from distinfer.job.schema import FP32_TOLERANCE, LOW_PRECISION_TOLERANCE
-from distinfer.models.onnx_file import load_onnx
+from distinfer.models.locate import load_programs
 from distinfer.program.graph import Program
-from distinfer.program.plan import GRAPH_FILE
 from distinfer.runtime import sizing
 from distinfer.runtime.batching import cut_batches
 from distinfer.runtime.check import Comparison, compare
@@ -32,6 +32,8 @@ from distinfer.runtime.rows import RowSet
 from distinfer.runtime.scoring import Run, isolate, run_batch
 
 T = TypeVar("T")
+_USABLE_MEMORY = 0.9
+_PYTHON_WINDOW_ROWS = 4096  # a step may be slow, and shows no progress inside a window
 _TRIAL_ROWS = 4
 _TRIAL_ROWS_FOR_PYTHON = 64  # the step's own results decide the column's type
 
@@ -46,12 +48,19 @@ class Examiner:
         self._drawn = draw_sample(order.binding, files, encode, may_fail)
 
     @functools.cached_property
-    def _program(self) -> Program:
-        return load_onnx(self._order.model.require(self._machine.cache)[GRAPH_FILE])[0]
+    def _programs(self) -> tuple[Program, list[Program]]:
+        return load_programs(self._order.model.require(self._machine.cache), self._order.topology)
+
+    @property
+    def _memory(self) -> float:
+        """The limit for a rank. A model far below its GPU's size is not worth an estimate."""
+        parallel, ranks = self._order.job.parallel, self._order.topology.ranks
+        device = _USABLE_MEMORY * (self._machine.gpu_bytes or math.inf) / (ranks if parallel.share_gpu else 1)
+        return parallel.memory or (device if self._order.weight_bytes > device / 4 else math.inf)
 
     @functools.cached_property
     def _reference(self) -> Reference:
-        binding, plain = self._binding, self._program.clone()
+        binding, plain = self._binding, self._programs[0].clone()
         add_job_steps(plain, binding.edits)
         remove_unused(plain)
         run = self._machine.cpu_backend().evaluate(plain)
@@ -83,17 +92,11 @@ class Examiner:
         machine = replace(self._machine, for_gpu=variant.on_gpu)
         key = digest(
             "draft",
-            self._order.version,
-            self._order.model.key,
+            [self._order.version, self._order.model.key, self._order.plan_only],
             [backend.identity for backend in machine.backends(variant.tensorrt)],
             job.model_dump(mode="json", include={"precision", "batch", "partition"}),
-            [
-                variant.excluded_nodes,
-                job.fetch is None,
-                asdict(binding.edits),
-                binding.tolerances,
-                binding.longest_text,
-            ],
+            [asdict(self._order.topology), job.parallel.cuts, self._memory, variant.excluded_nodes],
+            [job.fetch is None, asdict(binding.edits), binding.tolerances, binding.longest_text, binding.has_python],
             [self._drawn.key, self._drawn.sequences, self._drawn.sample.varying, repr(self._drawn.sample.padding)],
         )
         return self._cached(
@@ -114,18 +117,24 @@ class Examiner:
         analysis = Analysis(
             edits=self._binding.edits,
             backends=machine.backends(variant.tensorrt),
-            envelopes=sizing.envelopes(sample, rules, self._binding.longest_text),
+            workload=sizing.workload(sample, rules, self._binding.longest_text),
             evaluate=machine.cpu_backend().evaluate,
             cache=machine.cache,
             precision=job.precision,
             partitioning=job.partition,
             excluded_nodes=variant.excluded_nodes,
+            topology=self._order.topology,
+            cuts=job.parallel.cuts,
+            memory=self._memory,
+            measure=self._order.plan_only,
         )
         try:
-            plan = analysis.plan(self._program)
+            plan = analysis.plan(self._programs[1])
         except RowFault as fault:
             raise Refused(f"collecting the shapes of inner tensors failed: {fault}", ("model",)) from None
         window_rows = sizing.window_rows(reference, rules, variant.on_gpu)
+        if self._binding.has_python:
+            window_rows = min(window_rows, max(_PYTHON_WINDOW_ROWS, rules.most_rows))
         return Draft(key, variant, plan, rules, reference.layouts, window_rows, len(reference.rows))
 
     def check(self, draft: Draft, loaded: Sequence[LoadReport], run: Run) -> tuple[Comparison, ...]:

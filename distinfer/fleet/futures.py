@@ -1,8 +1,9 @@
-"""Two things that concurrent.futures lacks."""
+"""What concurrent.futures lacks."""
 
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from typing import Any
 
 
@@ -10,9 +11,11 @@ def _settle(future: Future[Any], work: Callable[[], Any], on_error: Callable[[Ba
     try:
         result = work()
     except BaseException as error:
-        future.set_exception(on_error(error))
+        with suppress(InvalidStateError):  # it was given up on
+            future.set_exception(on_error(error))
     else:
-        future.set_result(result)
+        with suppress(InvalidStateError):
+            future.set_result(result)
 
 
 def _unchanged(value: Any) -> Any:
@@ -23,6 +26,21 @@ def in_thread(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
     """The thread does not hold up the end of the process, so Ctrl-C need not wait for an engine's build."""
     future: Future[Any] = Future()
     threading.Thread(target=_settle, args=(future, lambda: function(*arguments), _unchanged), daemon=True).start()
+    return future
+
+
+def gathered(sources: Sequence[Future[Any]]) -> Future[list[Any]]:
+    """Fails as soon as one does, since the others may be waiting for it."""
+    future: Future[list[Any]] = Future()
+
+    def on_done(done: Future[Any]) -> None:
+        if done.exception():
+            _settle(future, done.result, _unchanged)
+        elif all(source.done() for source in sources):
+            _settle(future, lambda: [source.result() for source in sources], _unchanged)
+
+    for source in sources:
+        source.add_done_callback(on_done)
     return future
 
 

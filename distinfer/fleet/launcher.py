@@ -1,55 +1,63 @@
 """What the driver needs from a way of starting workers, and the way that needs no Ray."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
+from distinfer.fleet.futures import gathered
+from distinfer.fleet.placement import Slot
 from distinfer.fleet.worker import Worker
 
 
-class Lost(Exception):
-    """A worker's process or node is gone. No row is to blame."""
-
-
 class Replica(Protocol):
-    def call(self, method: str, *arguments: Any) -> Future[Any]:
-        """Calls the worker, once it has been placed. The future fails with Lost if it dies."""
+    ranks: int
 
-    def kill(self) -> None: ...
+    def call(self, rank: int, method: str, *arguments: Any) -> Future[Any]:
+        """Calls a worker, once it has been placed. The future fails with Lost if it dies or is killed."""
+
+    def kill(self) -> None:
+        """Ends all its ranks."""
+
+
+def call_all(replica: Replica, method: str, *arguments: Any) -> Future[list[Any]]:
+    return gathered([replica.call(rank, method, *arguments) for rank in range(replica.ranks)])
 
 
 class Launcher(Protocol):
-    @property
-    def on_gpu(self) -> bool: ...
+    on_gpu: bool
+    description: str
+    can_kill: bool  # whether a worker that is stuck can be ended
 
-    @property
-    def description(self) -> str: ...
-
-    def slots(self) -> Sequence[Hashable]:
+    def slots(self) -> Sequence[Slot]:
         """The places for replicas that exist now."""
 
-    def launch(self, slot: Hashable) -> Replica: ...
+    def launch(self, slot: Slot, ranks: int | None = None) -> Replica:
+        """`ranks` limits it to its first ones, which is enough to plan."""
 
 
 class InProcess:
     """One rank inside this process, since starting and stopping Ray takes longer than a small job."""
 
-    def __init__(self, cores: int, on_gpu: bool, replicas: int = 1, description: str = "in this process") -> None:
-        """The last two are for planning a job that will run elsewhere."""
-        self._cores, self.on_gpu, self._replicas, self.description = cores, on_gpu, replicas, description
+    can_kill = False
 
-    def slots(self) -> Sequence[Hashable]:
-        return range(self._replicas)
+    def __init__(self, slots: Sequence[Slot], cores: int, on_gpu: bool, description: str) -> None:
+        """There is one slot, unless the job is only planned here and will run elsewhere."""
+        self._slots, self._cores, self.on_gpu, self.description = slots, cores, on_gpu, description
 
-    def launch(self, slot: Hashable) -> Replica:
+    def slots(self) -> Sequence[Slot]:
+        return self._slots
+
+    def launch(self, slot: Slot, ranks: int | None = None) -> Replica:
         return _LocalReplica(Worker(self._cores))
 
 
 class _LocalReplica:
+    ranks = 1
+
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
 
-    def call(self, method: str, *arguments: Any) -> Future[Any]:
+    def call(self, rank: int, method: str, *arguments: Any) -> Future[Any]:
         return self._worker.serve(method, *arguments)
 
     def kill(self) -> None:

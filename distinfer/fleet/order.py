@@ -1,15 +1,15 @@
 """What the driver and the workers tell each other. All of it is plain data."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import pyarrow as pa
 
 from distinfer.cache import FileSet
 from distinfer.data.binding import Binding
-from distinfer.data.dataset import InputFile
+from distinfer.fleet.reach import Storage
 from distinfer.job.schema import Job, TensorRT
 from distinfer.program.plan import Plan, RankPlan
+from distinfer.program.topology import Topology
 from distinfer.runtime.batching import BatchRules
 from distinfer.runtime.check import Comparison
 from distinfer.runtime.scoring import Layout
@@ -17,16 +17,25 @@ from distinfer.runtime.scoring import Layout
 
 @dataclass(frozen=True)
 class WorkOrder:
-    """The job, as every worker gets it. `staging` is None for a job that is only planned."""
+    """The job, as every worker gets it."""
 
     version: str
     job: Job
     model: FileSet
     weight_bytes: int
     binding: Binding
+    topology: Topology
     on_gpu: bool
-    staging: Path | None
-    probe: InputFile  # one that every worker must be able to read
+    storage: Storage
+
+    @property
+    def plan_only(self) -> bool:
+        return self.storage.staging is None
+
+    @property
+    def micro_batches(self) -> int:
+        """In flight at once: one that each stage runs, and one on its way there."""
+        return self.job.parallel.micro_batches or 2 * len(self.topology.groups)
 
 
 @dataclass(frozen=True)

@@ -1,33 +1,52 @@
-"""Places workers as Ray actors."""
+"""Places each replica's ranks as Ray actors, in a placement group of its own."""
 
 import asyncio
+import math
+import threading
 from collections.abc import Hashable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from distinfer.errors import DistinferError, Refused, one_line
+from distinfer.comm.post import Post
+from distinfer.errors import DistinferError, Lost, Refused, one_line
 from distinfer.fleet.futures import mapped
-from distinfer.fleet.launcher import Lost, Replica
-from distinfer.fleet.placement import Node, Slot, default_slots, requested_slots
+from distinfer.fleet.launcher import Replica
+from distinfer.fleet.placement import Demand, Node, Slot
+from distinfer.fleet.reach import Storage
 from distinfer.fleet.worker import Worker
-from distinfer.job.schema import Job
+
+_REACH_SECONDS = 60
 
 
-class _Actor:
-    def __init__(self, cores: int) -> None:
-        self._worker = Worker(cores)
+class _Rank:
+    def __init__(self, rank: int, cores: int) -> None:
+        self._post, self._met = Post(rank, self._carry), threading.Event()
+        self._worker = Worker(cores, self._post)
+
+    async def meet(self, peers: list[Any]) -> None:
+        self._peers = peers
+        self._met.set()
+
+    def _carry(self, rank: int, key: Hashable, message: Any) -> None:
+        self._met.wait()
+        self._peers[rank].deliver.remote(key, message)
+
+    async def deliver(self, key: Hashable, message: Any) -> None:
+        self._post.deliver(key, message)
 
     async def serve(self, method: str, *arguments: Any) -> Any:
         try:
             return await asyncio.wrap_future(self._worker.serve(method, *arguments))
-        except DistinferError as error:
+        except (DistinferError, Lost) as error:
             return error  # raised again by the driver, without Ray's traceback around it
 
 
-def _nodes() -> list[Node]:
+def live_nodes() -> list[Node]:
     return [
         Node(node["NodeID"], int(node["Resources"].get("CPU", 0)), int(node["Resources"].get("GPU", 0)))
         for node in ray.nodes()  # type: ignore[no-untyped-call]
@@ -35,50 +54,88 @@ def _nodes() -> list[Node]:
     ]
 
 
+def growth() -> dict[str, int]:
+    """The resources that an autoscaler may bring the cluster to; none for a cluster of fixed size."""
+    return ray._private.state.state.get_max_resources_from_cluster_config() or {}
+
+
+def require_reach(storage: Storage, nodes: Sequence[Node]) -> None:
+    """A node that does not answer in time is asked again when it gets a rank."""
+    ask = ray.remote(num_cpus=0)(_refusal)
+    answers = [
+        ask.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False)).remote(storage)
+        for node in nodes
+    ]
+    for answer in ray.wait(answers, num_returns=len(answers), timeout=_REACH_SECONDS)[0] if answers else ():
+        with suppress(Lost):
+            mapped(answer.future(), _raised, _translated).result()
+
+
+def _refusal(storage: Storage) -> Refused | None:
+    return storage.refusal()
+
+
 class RayLauncher:
-    """`device` is `cpu`, `gpu` or `auto`."""
+    can_kill = True
 
-    def __init__(self, job: Job, device: str, description: str) -> None:
-        self.description = description
-        nodes = _nodes()
-        # What an autoscaler may add; None for a cluster of fixed size.
-        limits = ray._private.state.state.get_max_resources_from_cluster_config() or {}
-        has_gpus = any(node.gpus for node in nodes)
-        self.on_gpu = device == "gpu" or (device == "auto" and (has_gpus or bool(limits.get("GPU"))))
-        may_grow = bool(limits.get("GPU" if self.on_gpu else "CPU"))
-        replicas = job.parallel.replicas
-        if not replicas and not default_slots(nodes, self.on_gpu) and not may_grow:
-            raise Refused(f"the cluster has no {'GPU' if self.on_gpu else 'CPU'}", ("device",))
-        self._requested = requested_slots(nodes, self.on_gpu, replicas, may_grow) if replicas else None
-        self._actors = ray.remote(_Actor)
+    def __init__(self, demand: Demand, description: str) -> None:
+        self._demand, self.on_gpu, self.description = demand, demand.on_gpu, description
+        self._actors: Any = ray.remote(_Rank)
 
-    def slots(self) -> Sequence[Hashable]:
-        # With no node to hold one, a request for a single replica is what wakes an autoscaler.
-        return self._requested or default_slots(_nodes(), self.on_gpu) or [Slot(0, 1, int(self.on_gpu))]
+    def slots(self) -> Sequence[Slot]:
+        return self._demand.slots(live_nodes())
 
-    def launch(self, slot: Hashable) -> Replica:
-        assert isinstance(slot, Slot)
-        actor = self._actors.options(
-            num_cpus=slot.cpus,
-            num_gpus=slot.gpus,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(slot.node, soft=False) if slot.node else "SPREAD",
+    def launch(self, slot: Slot, ranks: int | None = None) -> Replica:
+        demand = self._demand
+        bundles = [bundle[:ranks] for bundle in demand.bundles[:ranks]]
+        needs = [{"CPU": slot.cpus * len(bundle), "GPU": demand.gpus(len(bundle))} for bundle in bundles]
+        group = placement_group(
+            [{name: float(amount) for name, amount in need.items() if amount} for need in needs],
+            strategy="PACK",
+            bundle_label_selector=[{"ray.io/node-id": slot.node}] * len(bundles) if slot.node else None,
         )
-        return _RayReplica(actor.remote(max(slot.cpus, 1)))
+        actors = {
+            rank: self._actors.options(
+                num_cpus=slot.cpus,
+                num_gpus=math.floor(1000 * demand.gpus(len(bundle)) / len(bundle)) / 1000,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, number),
+            ).remote(rank, max(1, int(slot.cpus)))
+            for number, bundle in enumerate(bundles)
+            for rank in bundle
+        }
+        return _RayReplica([actors[rank] for rank in sorted(actors)], group)
 
 
 class _RayReplica:
-    def __init__(self, actor: Any) -> None:
-        self._actor = actor
+    def __init__(self, actors: list[Any], group: Any) -> None:
+        self._actors, self._group, self.ranks = actors, group, len(actors)
+        self._open_calls: set[Future[Any]] = set()
+        self._killed = False
+        for actor in actors if len(actors) > 1 else ():
+            actor.meet.remote(actors)
 
-    def call(self, method: str, *arguments: Any) -> Future[Any]:
-        return mapped(self._actor.serve.remote(method, *arguments).future(), _raised, _translated)
+    def call(self, rank: int, method: str, *arguments: Any) -> Future[Any]:
+        if self._killed:
+            raise Lost("the replica was ended")
+        future = mapped(self._actors[rank].serve.remote(method, *arguments).future(), _raised, _translated)
+        self._open_calls.add(future)
+        future.add_done_callback(self._open_calls.discard)
+        return future
 
     def kill(self) -> None:
-        ray.kill(self._actor)
+        """Ray kills the processes, since a rank inside a collective may never return."""
+        self._killed = True
+        for actor in self._actors:
+            ray.kill(actor)
+        remove_placement_group(self._group)
+        # A node that is cut off does not confirm the kill.
+        for future in list(self._open_calls):
+            with suppress(InvalidStateError):
+                future.set_exception(Lost("the replica was ended"))
 
 
 def _raised(answer: Any) -> Any:
-    if isinstance(answer, DistinferError):
+    if isinstance(answer, DistinferError | Lost):
         raise answer
     return answer
 
@@ -87,5 +144,5 @@ def _translated(error: BaseException) -> BaseException:
     if "No module named 'distinfer'" in str(error):
         return Refused("distinfer is not installed on a node of the cluster; install it on all of them", ("cluster",))
     if isinstance(error, ray.exceptions.RayError) and not isinstance(error, ray.exceptions.RayTaskError):
-        return Lost(one_line(error, 200))
+        return Lost(one_line(str(error).partition("\n")[0], 200))
     return error

@@ -35,7 +35,7 @@ def local_ray(**resources: Any) -> Iterator[str]:
     if ray.is_initialized():
         raise Refused("this process is connected to Ray already; set cluster to 'auto' to use that", _AT)
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    with mock.patch.dict(os.environ, token), _loopback_only(), _fresh_token():
+    with mock.patch.dict(os.environ, token), _loopback_only(), fresh_token():
         options = {"num_cpus": count_cores(), "object_store_memory": _OBJECT_STORE_BYTES, **_QUIET, **resources}
         try:
             with without_dashboard_process():
@@ -55,7 +55,7 @@ def _loopback_only() -> Iterator[None]:
 
 
 @contextmanager
-def _fresh_token() -> Iterator[None]:
+def fresh_token() -> Iterator[None]:
     """Ray reads its token once in a process, which may go on to use another cluster."""
     loader = ray._raylet.AuthenticationTokenLoader.instance()  # type: ignore[attr-defined]
     loader.reset_cache()
@@ -73,13 +73,13 @@ def joined_ray(address: str | None) -> Iterator[None]:
         return
     assert address is not None
     if address.startswith(("http://", "https://", "ray://")):
-        raise Refused(f"give the head's own address, such as 'head:6379', not '{address}'; run this on a node", _AT)
+        raise Refused(f"give the head's own address, such as 'head:6379', not '{address}', or use --detach", _AT)
     with ExitStack() as stack:
         if ":" in address:
-            _require_listening(address)
+            require_listening(address)
             if _on_loopback_only(address):
                 stack.enter_context(_loopback_only())
-        stack.enter_context(_fresh_token())
+        stack.enter_context(fresh_token())
         stack.callback(ray.shutdown)
         try:
             with mock.patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", 2):  # 5 s each
@@ -101,7 +101,7 @@ def _on_loopback_only(address: str) -> bool:
     return True
 
 
-def _require_listening(address: str) -> None:
+def require_listening(address: str) -> None:
     """Ray itself would retry for minutes."""
     host, _, port = address.rpartition(":")
     if not port.isdecimal() or int(port) > 65535:

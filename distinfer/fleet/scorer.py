@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +20,7 @@ from distinfer.data.shards import Shard
 from distinfer.errors import RowFault
 from distinfer.fleet.order import Draft, WorkOrder
 from distinfer.runtime.batching import cut_batches
-from distinfer.runtime.predictor import Predictor
+from distinfer.runtime.predictor import Model
 from distinfer.runtime.rows import Array, Index, RowSet
 from distinfer.runtime.scoring import Outcome, isolate, run_batch
 
@@ -44,7 +45,7 @@ class Scorer:
         order: WorkOrder,
         draft: Draft,
         schema: pa.Schema,
-        model: Predictor,
+        model: Model,
         encode: RowEncoder,
         decode: RowDecoder,
     ) -> None:
@@ -108,11 +109,11 @@ class Scorer:
             self.rows_run += rows
 
     def _write(self, shard: Shard, channel: _Channel) -> StagedPart:
-        assert self._order.staging is not None
+        assert self._order.storage.staging is not None
         name = f"{shard.key}-{secrets.token_hex(4)}.tmp"
         written = failed = truncated = 0
         reason = None
-        with open_part(self._order.staging / name, self._order.job.output, self._schema) as write:
+        with open_part(Path(self._order.storage.staging, name), self._order.job.output, self._schema) as write:
             for running in _received(channel):
                 rows, outcomes = running.rows, [batch.result() for batch in running.batches]
                 for outcome in outcomes:

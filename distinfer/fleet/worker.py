@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import socket
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -15,19 +14,22 @@ import pyarrow as pa
 import distinfer
 from distinfer.backends import devices
 from distinfer.cache import Cache
+from distinfer.comm.post import Post
+from distinfer.comm.rings import pose_as_own_host
 from distinfer.data.codec import RowDecoder, RowEncoder
-from distinfer.data.dataset import InputFile, Stamp
+from distinfer.data.dataset import InputFile
 from distinfer.data.feeds.base import Workshop
 from distinfer.data.output.folder import StagedPart
 from distinfer.data.shards import Shard
-from distinfer.errors import JobFailed, Refused, one_line
+from distinfer.errors import JobFailed, Lost, Refused, one_line
 from distinfer.fleet.depot import Depot
 from distinfer.fleet.futures import in_thread, mapped
+from distinfer.fleet.micro_batches import LEADER, Rank
 from distinfer.fleet.order import Draft, Host, LoadReport, Variant, WorkOrder
 from distinfer.fleet.scorer import Scorer
 from distinfer.runtime.check import Comparison
 from distinfer.runtime.machine import Machine
-from distinfer.runtime.predictor import Predictor
+from distinfer.runtime.predictor import Model, Predictor
 
 if TYPE_CHECKING:
     from distinfer.fleet.examiner import Examiner
@@ -36,15 +38,16 @@ GPU_EXTRA = "install distinfer with its 'gpu' extra ('gpu-cuda12' for CUDA 12, '
 
 
 class Worker:
-    """The driver calls `open`, then `draft` on the first of each kind, `load`, `check` on that first, and `start`."""
+    """The driver calls `open` and `load` on every rank. The rest is for leaders."""
 
-    def __init__(self, cores: int) -> None:
-        self._cores = cores
+    def __init__(self, cores: int, post: Post | None = None) -> None:
+        self._cores, self._post = cores, post
         self._resources = ExitStack()
         self._examiner: Examiner | None = None
         self._encoder: RowEncoder | None = None
         self._decoder: RowDecoder | None = None
         self._scorer: Scorer | None = None
+        self._rank: Rank | None = None
 
     def serve(self, method: str, *arguments: Any) -> Future[Any]:
         """Returns at once. Shards are queued in the order of the calls; anything else gets a thread."""
@@ -64,19 +67,19 @@ class Worker:
         node = socket.gethostname()
         if order.version != distinfer.__version__:
             raise Refused(f"{node} has distinfer {distinfer.__version__}, and this is {order.version}", ("cluster",))
-        if order.staging and not os.access(order.staging, os.W_OK):
-            raise Refused(f"the node {node} cannot write there; use storage that all nodes share", ("output",))
-        if not os.access(path := order.probe.stamp.path, os.R_OK) or Stamp.of(path) != order.probe.stamp:
-            raise Refused(
-                f"the node {node} does not see {path} as this one does; use storage that all nodes share", ("input",)
-            )
+        if (self._post is None or self._post.rank == LEADER) and (refusal := order.storage.refusal()):
+            raise refusal
         missing = devices.missing_gpu_libraries() if order.on_gpu else []
         if "TensorRT" in missing or (missing and devices.count_gpus()):
             raise Refused(f"{node} lacks {' and '.join(missing)}; {GPU_EXTRA}, or set device=cpu", ("device",))
         self._order, cache = order, Cache()
         self._machine = Machine.detect(cache, self._cores, order.on_gpu)
-        if order.on_gpu and order.staging and not self._machine.gpu:
+        if order.on_gpu and not order.plan_only and not self._machine.gpu:
             raise Refused(f"the NVIDIA driver on {node} shows no GPU", ("device",))
+        if self._post and order.topology.ranks > 1:
+            if order.job.parallel.share_gpu:
+                pose_as_own_host(self._post.rank)
+            self._rank = Rank(self._post, order.topology.rings, order.micro_batches)
         self._workshop = Workshop(cache, self._cores, self._resources)
         self._depot = Depot(cache, self._resources)
         return Host(self._machine.gpu or ("GPU" if order.on_gpu else "CPU"), node)
@@ -102,9 +105,12 @@ class Worker:
         self._draft = draft
         vars(self).pop("_model", None)  # a variant that failed the check gives its memory back first
         machine = replace(self._machine, for_gpu=draft.variant.on_gpu)
-        self._model = Predictor(draft.plan.ranks[0], machine, draft.variant.tensorrt)
-        model = self._model
-        return LoadReport(model.plan, tuple(model.artefacts), tuple(model.blamed_nodes), tuple(model.notes))
+        if self._rank:
+            predictor = self._rank.load(draft.plan, machine, draft.variant.tensorrt)
+        else:
+            predictor = Predictor(draft.plan.ranks[0], machine, draft.variant.tensorrt)
+        self._model: Model = self._rank or predictor
+        return LoadReport(predictor.plan, *map(tuple, (predictor.artefacts, predictor.blamed_nodes, predictor.notes)))
 
     def check(self, loaded: Sequence[LoadReport]) -> tuple[Comparison, ...]:
         assert self._examiner is not None
@@ -125,7 +131,11 @@ class Worker:
 
     def pulse(self) -> int:
         """How many rows it has run so far."""
+        if self._rank and (error := self._rank.error):
+            raise Lost(f"rank {self._rank.number} failed: {type(error).__name__}: {one_line(error)}")
         return self._scorer.rows_run if self._scorer else 0
 
     def close(self) -> None:
+        if self._post:
+            self._post.close()  # first, or the scorer would wait for micro-batches in flight
         self._resources.close()

@@ -7,7 +7,7 @@ from pydantic import Discriminator, Tag, model_validator
 
 from distinfer.errors import suggest
 from distinfer.job.feed import PythonStep
-from distinfer.job.section import AsList, Count, Names, Section, Tolerance, not_yet, one_of, problem
+from distinfer.job.section import AsList, Count, Names, Positive, Section, not_yet, one_of, problem
 
 _PLAIN_STEPS = ("mean_pool", "cls_pool", "normalize", "softmax", "sigmoid", "argmax", "label")
 _LATER_STEPS = ("mean_chunks", "log_likelihood")
@@ -49,7 +49,7 @@ class TensorFetch(Section):
     apply: Annotated[tuple[Step, ...], AsList] = ()
     mask: str | None = None
     labels: Names | None = None
-    tolerance: Tolerance | None = None
+    tolerance: Positive | None = None
 
     @model_validator(mode="after")
     def _steps_in_order(self) -> Self:
@@ -68,7 +68,7 @@ class TensorFetch(Section):
 class PythonFetch(PythonStep):
     tensors: Names | None = None
     columns: Names = ()
-    tolerance: Tolerance | None = None
+    tolerance: Positive | None = None
 
 
 def _kind(entry: Any) -> str:

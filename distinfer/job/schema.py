@@ -7,10 +7,11 @@ from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
 from distinfer.job.feed import FeedEntry
 from distinfer.job.fetch import FetchEntry
-from distinfer.job.section import AsList, Count, Location, Names, Section, Tolerance, one_of, problem
+from distinfer.job.section import AsList, Count, Location, Names, Positive, Section, one_of, problem
 
 FP32_TOLERANCE = 0.001
 LOW_PRECISION_TOLERANCE = 0.02
+_MOST_RANKS = 1024
 _COMPRESSIONS = {
     "parquet": ("snappy", "zstd", "gzip", "brotli", "lz4", "none"),
     "arrow": ("none", "zstd", "lz4"),
@@ -74,9 +75,34 @@ class Batch(Section):
 
 
 class Parallel(Section):
-    later = ("pipeline", "tensor", "rings")
-
     replicas: Count | None = None
+    pipeline: Count | None = None
+    tensor: Count = 1
+    rings: Location | None = None
+    cuts: Names = ()
+    memory: Annotated[ByteSize, Field(gt=0)] | None = None
+    micro_batches: Count | None = None
+    share_gpu: bool = False
+    deadline: Positive = 120.0
+    wait: Positive = 600.0
+
+    @model_validator(mode="after")
+    def _cuts_suit_stages(self) -> Self:
+        if self.cuts and self.pipeline not in (None, len(self.cuts) + 1):
+            raise problem(f"{self.pipeline} stages need {self.stages - 1} cuts, not {len(self.cuts)}", "cuts")
+        if len(set(self.cuts)) < len(self.cuts):
+            raise problem("a tensor is named twice", "cuts")
+        if self.stages * self.tensor > _MOST_RANKS:
+            raise problem(f"a replica may have {_MOST_RANKS} ranks at most")
+        return self
+
+    @property
+    def stages(self) -> int:
+        return self.pipeline or len(self.cuts) + 1
+
+    @property
+    def may_add_stages(self) -> bool:
+        return not (self.pipeline or self.cuts or self.rings)
 
 
 class MaxFailed(Section):
@@ -118,7 +144,7 @@ class Job(Section):
     precision: Annotated[Literal["fp32", "fp16"], one_of("fp32", "fp16", later=("bf16", "int8", "fp8", "auto"))] = (
         "fp32"
     )
-    tolerance: Tolerance | None = None
+    tolerance: Positive | None = None
     device: Annotated[str, one_of("auto", "cpu", "gpu")] = "auto"
     backend: Annotated[str, one_of("auto", "tensorrt", "onnxruntime", later=("native", "openvino"))] = "auto"
     shard: ShardSize | None = None

@@ -52,7 +52,7 @@ Location = Annotated[
     AfterValidator(_absolute),
 ]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_not_a_flag)]
-Tolerance = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
 Names = Annotated[tuple[str, ...], AsList]
 PythonName = Annotated[str, Field(pattern=r"^\w+(\.\w+)*:\w+$")]
 

@@ -19,7 +19,7 @@ _SHORTHANDS = {"model": "path", "input": "path", "output": "path"}
 
 
 class JobSource:
-    """A validated `job`, and the `folder` where its relative paths and Python steps start."""
+    """A validated `job`, the plain `values` that it was made from, and the `folder` where its paths start."""
 
     def __init__(self, given: JobLike, overrides: Sequence[str] = ()) -> None:
         self._lines: dict[KeyPath, int] = {}
@@ -31,6 +31,7 @@ class JobSource:
             values = self._read()
         for override in overrides:
             self._override(values, override)
+        self.values = values
         with self.located():
             try:
                 self.job = Job.model_validate(values, context={"folder": self.folder})

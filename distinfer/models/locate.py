@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
@@ -11,15 +11,19 @@ from distinfer.errors import KeyPath, Refused, listing, suggest
 from distinfer.job.schema import Model
 from distinfer.models.folder import SIDE_FILES, ModelFolder
 from distinfer.models.onnx_file import load_onnx
-from distinfer.program.graph import signature_of
+from distinfer.models.ranks import RankPrograms, graph_name, rank_folders
+from distinfer.program.graph import Program, signature_of
 from distinfer.program.plan import GRAPH_FILE
+from distinfer.program.rings import read_rings
 from distinfer.program.signature import Signature
+from distinfer.program.topology import Topology
 
 if TYPE_CHECKING:
     from distinfer.models.hub import Repository
 
 _AT = ("model",)
 _USUAL_NAMES = ("model.onnx", "onnx/model.onnx")
+_RING_FILE = "rings.csv"
 _PADDLE = ("*.pdmodel", "*.pdiparams", "__model__")
 
 
@@ -29,10 +33,13 @@ class LocatedModel:
     signature: Signature
     folder: ModelFolder
     revision: str | None  # the commit, for a model from the Hub
+    topology: Topology | None = None  # of ready-made ranks
 
 
-def locate_model(model: Model, revision: str | None = None) -> LocatedModel:
+def locate_model(model: Model, ring_file: str | None, revision: str | None = None) -> LocatedModel:
     """`revision` is the commit that an earlier run of this job used."""
+    if not model.file and len(folders := rank_folders(Path(model.path))) > 1:
+        return _ready_made(Path(model.path), folders, ring_file)
     repository = _repository(model.path, revision, _AT)
     if repository:
         root, graph = _download(repository, model.file)
@@ -48,6 +55,32 @@ def locate_model(model: Model, revision: str | None = None) -> LocatedModel:
         ModelFolder([graph.parent, root]),
         repository.revision if repository else None,
     )
+
+
+def _ready_made(root: Path, folders: list[Path], ring_file: str | None) -> LocatedModel:
+    graphs = [_on_disk(folder, None)[1] for folder in folders]
+    if not (ring_path := Path(ring_file or root / _RING_FILE)).is_file() and not ring_file:
+        raise Refused(f"{root} has no {_RING_FILE}; name the ranks' ring file with 'parallel.rings'", _AT)
+    ranks = RankPrograms(graphs, read_rings(ring_path, len(folders)))
+    signature = signature_of(ranks.whole)
+    # A tensor inside one rank may be only its share of the whole.
+    ends = {name: signature.tensors[name] for name in (*signature.inputs, *signature.outputs)}
+    return LocatedModel(
+        FileSet.of({**ranks.files, _RING_FILE: ring_path}),
+        replace(signature, tensors=ends),
+        ModelFolder([root]),
+        None,
+        ranks.topology,
+    )
+
+
+def load_programs(files: dict[str, Path], topology: Topology) -> tuple[Program, list[Program]]:
+    """From the files of a located model: the model as one plain program, and the programs to analyse."""
+    if GRAPH_FILE in files:
+        program, _ = load_onnx(files[GRAPH_FILE])
+        return program, [program]
+    ranks = RankPrograms([files[graph_name(rank)] for rank in range(topology.ranks)], topology.rings)
+    return ranks.whole, ranks.programs
 
 
 def locate_tokenizer(location: str, at: KeyPath) -> tuple[Path | None, ModelFolder]:
@@ -94,8 +127,8 @@ def _choose(names: list[str], file: str | None) -> str:
     graphs = [name for name in names if name.endswith(".onnx")]
     if file:
         raise Refused(f"the model has no file '{file}'; {suggest(file, graphs)}", (*_AT, "file"))
-    if any(name.startswith("rank_0/") for name in names):
-        raise Refused("a folder of rank_N/ programs is not yet supported", _AT)
+    if any(name.startswith("rank_1/") for name in names):
+        raise Refused("rank_N/ programs are read from a folder; download the repository and name that", _AT)
     if usual := [name for name in _USUAL_NAMES if name in graphs]:
         return usual[0]
     if len(graphs) > 1:

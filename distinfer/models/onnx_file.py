@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 
 from distinfer.errors import Refused, one_line
+from distinfer.program.collectives import DOMAIN, is_collective
 from distinfer.program.graph import Program
 from distinfer.program.inference import infer_shapes
 
@@ -27,7 +28,7 @@ def load_onnx(path: Path, download: Callable[[list[str]], object] | None = None)
             is_pointer = file.read(23) == b"version https://git-lfs"
         cause = "a Git LFS pointer; run 'git lfs pull'" if is_pointer else "not an ONNX model, or is cut short"
         raise Refused(f"{path} is {cause}", _AT) from None
-    if not program.graph.outputs:
+    if not program.graph.outputs and not any(map(is_collective, program.graph)):
         raise Refused(f"{path} is not an ONNX model, or its graph has no output", _AT)
     _normalise(program)
     weight_files = _find_weights(program, path, download)
@@ -49,6 +50,8 @@ def _normalise(program: Program) -> None:
         )(program)
     except ir.passes.PassError as error:
         raise Refused(f"the graph is not valid: {one_line(error.__cause__ or error)}", _AT) from None
+    if any(map(is_collective, program.graph.all_nodes())):
+        program.opset_imports.setdefault(DOMAIN, 1)
     program.opset_imports.setdefault("", program.opset_imports.pop("ai.onnx", _DEFAULT_OPSET))
 
 

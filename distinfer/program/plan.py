@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from distinfer.errors import listing
+from distinfer.program.rings import Rings
+
 Shape = tuple[int, ...]
 GRAPH_FILE = "model.onnx"
 
@@ -48,10 +51,43 @@ class Partition:
 
 
 @dataclass(frozen=True)
-class RankPlan:
+class Collective:
+    """`kind` is all_reduce, all_gather, reduce_scatter, broadcast, send or receive.
+
+    `peer` is a position in the ring: the other end of a send or receive, or the root of a broadcast.
+    """
+
+    kind: str
+    ring: int
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    partitions: tuple[Partition, ...]
+    peer: int = 0
+    axis: int = 0
+    op: str = "sum"
+
+    @property
+    def is_pairwise(self) -> bool:
+        return self.kind in ("send", "receive")
+
+    def described(self, rings: Rings) -> str:
+        direction = {"send": "to", "receive": "from", "broadcast": "from"}.get(self.kind)
+        other = f" {direction} rank {rings[self.ring][self.peer]}" if direction else ""
+        return f"{self.kind.replace('_', '-')} {listing(self.inputs or self.outputs, 4)}{other} on ring {self.ring}"
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    """`inputs` and `outputs` are those of the model that this rank reads and returns."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    steps: tuple[Partition | Collective, ...]
+    collectives_on_gpu: bool = False
+    activation_bytes: int | None = None  # an estimate, for the largest batch
+
+    @property
+    def partitions(self) -> list[Partition]:
+        return [step for step in self.steps if isinstance(step, Partition)]
 
     @property
     def weight_bytes(self) -> int:
@@ -60,6 +96,10 @@ class RankPlan:
     @property
     def on_gpu(self) -> bool:
         return any(partition.on_gpu for partition in self.partitions)
+
+    @property
+    def needs_stream(self) -> bool:
+        return self.on_gpu or self.collectives_on_gpu
 
 
 @dataclass(frozen=True)
@@ -71,6 +111,7 @@ class PassReport:
 @dataclass(frozen=True)
 class Plan:
     ranks: tuple[RankPlan, ...]
+    rings: Rings
     passes: tuple[PassReport, ...]
     profiles: tuple[Profile, ...]  # of the model's inputs
     notes: tuple[str, ...] = ()

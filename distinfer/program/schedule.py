@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from distinfer.program.plan import RankPlan
+from distinfer.program.plan import Partition, RankPlan
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,7 @@ class Instruction:
     action: Literal["upload", "download", "run"]
     reads: tuple[int, ...]
     writes: tuple[int, ...]
-    partition: int | None = None
+    step: int | None = None  # of the plan, for "run"
     frees: tuple[int, ...] = ()  # slots that nothing reads after this
 
 
@@ -40,10 +40,10 @@ def schedule(plan: RankPlan, outputs: Sequence[str]) -> Schedule:
         return tuple(slots[name, on_gpu] for name in names)
 
     inputs = {name: new_slot(name, False) for name in plan.inputs}
-    for number, partition in enumerate(plan.partitions):
-        reads = bring(partition.inputs, partition.on_gpu)
-        writes = tuple(new_slot(name, partition.on_gpu) for name in partition.outputs)
-        instructions.append(Instruction("run", reads, writes, number))
+    for number, step in enumerate(plan.steps):
+        on_gpu = step.on_gpu if isinstance(step, Partition) else plan.collectives_on_gpu
+        reads = bring(step.inputs, on_gpu)
+        instructions.append(Instruction("run", reads, tuple(new_slot(name, on_gpu) for name in step.outputs), number))
     results = dict(zip(outputs, bring(outputs, False), strict=True))
 
     needed_later = set(results.values())

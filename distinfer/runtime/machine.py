@@ -27,6 +27,7 @@ class Machine:
     cores: int
     for_gpu: bool = False
     gpu: str | None = None
+    gpu_bytes: int | None = None
 
     @classmethod
     def detect(cls, cache: Cache, cores: int, for_gpu: bool) -> Machine:
@@ -34,7 +35,7 @@ class Machine:
             return cls(cache, cores, for_gpu)
         from distinfer.backends import cuda
 
-        return cls(cache, cores, True, cuda.gpu_kind())
+        return cls(cache, cores, True, cuda.gpu_kind(), cuda.gpu_bytes())
 
     def lanes(self, weight_bytes: int, on_gpu: bool) -> int:
         """Cores that each run a batch of their own beat cores that share one, unless memory is the limit."""

@@ -13,7 +13,7 @@ from distinfer.runtime.reference import Reference, Sample
 from distinfer.runtime.rows import Row, RowSet
 
 if TYPE_CHECKING:
-    from distinfer.analysis.shape_ranges import Envelope
+    from distinfer.analysis.shape_ranges import Workload
 
 # A CPU core does best on what fits its cache; a GPU needs enough to fill it.
 _TOKENS = {False: 512, True: 16_384}
@@ -57,17 +57,17 @@ def window_rows(reference: Reference, rules: BatchRules, on_gpu: bool) -> int:
     return rows if rules.tokens else max(1, rows // rules.most_rows) * rules.most_rows
 
 
-def envelopes(sample: Sample, rules: BatchRules, longest: int | None) -> list[Envelope]:
-    """The families of batches to build engines for. `longest` is the limit on a text's tokens, if there is one.
+def workload(sample: Sample, rules: BatchRules, longest: int | None) -> Workload:
+    """The batches that will come. `longest` is the limit on a text's tokens, if there is one.
 
     Padded inputs get a family for each band of lengths: one for all would have to hold most rows at most length.
     """
-    from distinfer.analysis.shape_ranges import Envelope, Example
+    from distinfer.analysis.observer import Example
+    from distinfer.analysis.shape_ranges import Envelope, Workload
 
     rows = [row for row in sample.rows if all(array.size for array in row.values())] or sample.rows
-    free = [name for name, padding in sample.padding.items() if not padding.length]
 
-    def example(pick: str, length: int | None, count: int) -> Example:
+    def example(pick: str, length: int, count: int | None = None) -> Example:
         row = {}
         for name, array in rows[len(rows) // 2].items():
             shapes = np.array([other[name].shape for other in rows], np.int64).reshape(len(rows), -1)
@@ -75,34 +75,28 @@ def envelopes(sample: Sample, rules: BatchRules, longest: int | None) -> list[En
             if name in sample.padding:
                 shape[0] = sample.padding[name].length or length
             row[name] = np.resize(array, shape)
-        return Example(row, count)
+        return Example(row, count or rules.rows_at(length))
 
     tokens = token_counts(RowSet.of(rows, sample.padding), rules.sequences)
-    if not free:
-        typical, most = rules.rows_at(int(np.median(tokens))), rules.rows_at(int(tokens.min()))
-        return [
-            Envelope(
-                example("low", None, rules.fewest_rows), example("typical", None, typical), example("high", None, most)
-            )
-        ]
+    shortest, usual, most = max(1, int(tokens.min())), max(1, int(np.median(tokens))), max(1, int(tokens.max()))
+    typical = example("typical", usual)
+    if all(padding.length for padding in sample.padding.values()):
+        only = Envelope(
+            example("low", shortest, rules.fewest_rows), typical, example("high", most, rules.rows_at(shortest))
+        )
+        return Workload([only], typical, example("high", most))
 
-    longest = longest or max(_SHORTEST_BUCKET, 2 * _power_of_two(int(tokens.max())))
+    longest = longest or max(_SHORTEST_BUCKET, 2 * _power_of_two(most))
     # Where padding is not allowed, the model may not take shorter rows than those seen.
-    low = shortest = 1 if rules.mode is Mode.PADDED else max(1, int(tokens.min()))
-    families, high = [], _SHORTEST_BUCKET
+    low = 1 if rules.mode is Mode.PADDED else min(shortest, longest)
+    smallest, families, high = example("low", low, rules.fewest_rows), [], _SHORTEST_BUCKET
     while low <= longest:
         if (high := min(high, longest)) >= low:
-            middle = max(low, high // 2)
-            families.append(
-                Envelope(
-                    example("low", shortest, rules.fewest_rows),
-                    example("typical", middle, rules.rows_at(middle)),
-                    example("high", high, rules.rows_at(low)),
-                )
-            )
+            middle = example("typical", max(low, high // 2))
+            families.append(Envelope(smallest, middle, example("high", high, rules.rows_at(low))))
             low = high + 1
         high *= _BUCKET_RATIO
-    return families
+    return Workload(families, typical, example("high", longest))
 
 
 def _power_of_two(number: int) -> int:

@@ -15,7 +15,9 @@ FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
 
 def from_text(path, graph, opset=18, **weights):
     """A model from ONNX's own text form; keywords are its weights."""
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}, "com.microsoft": 1]> g {graph}')
+    model = onnx.parser.parse_model(
+        f'<ir_version: 9, opset_import: ["": {opset}, "com.microsoft": 1, "distinfer": 1]> g {graph}'
+    )
     model.graph.initializer.extend(numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items())
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     onnx.save(model, path)

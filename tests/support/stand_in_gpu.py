@@ -4,7 +4,6 @@ TensorRT's parser and builder stay real. This finds mistakes in our own handling
 profiles, and says nothing about what a real engine computes.
 """
 
-import ctypes
 import importlib.machinery
 import sys
 import types
@@ -13,7 +12,8 @@ import numpy as np
 import onnx
 
 from distinfer.backends import devices
-from tests.support import reference
+from tests.support import reference, stand_in_nccl
+from tests.support.stand_in_nccl import memory_at
 
 
 class DeviceArray:
@@ -41,7 +41,18 @@ class DeviceArray:
         return DeviceArray(self._memory.reshape(shape))
 
 
+class _Event:
+    def __init__(self, block, disable_timing):
+        self.copies = []
+
+    def synchronize(self):
+        while self.copies:
+            self.copies.pop(0)()
+
+
 class _Stream:
+    """Downloads arrive only when an event behind them is waited for."""
+
     ptr = 1
 
     def __init__(self, non_blocking):
@@ -51,16 +62,14 @@ class _Stream:
         return self
 
     def __exit__(self, *_):
-        assert not self.pending
+        pass
 
-    def synchronize(self):
-        while self.pending:
-            self.pending.pop(0)()
+    def record(self, event):
+        event.copies, self.pending = self.pending, []
+        return event
 
-
-def memory_at(address, shape, dtype):
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape)
+    def wait_event(self, event):
+        assert not event.copies
 
 
 class _Engine:
@@ -145,18 +154,24 @@ def _filled(shape, dtype):
 def install(monkeypatch):
     from distinfer.backends.tensorrt import builder, engine, library
 
-    properties = {"name": b"Stand-in", "major": 0, "minor": 0}
+    properties = {"name": b"Stand-in", "major": 0, "minor": 0, "totalGlobalMem": 1 << 34}
     cuda = types.SimpleNamespace(
-        Stream=_Stream, runtime=types.SimpleNamespace(getDeviceProperties=lambda _: properties)
+        Stream=_Stream, Event=_Event, runtime=types.SimpleNamespace(getDeviceProperties=lambda _: properties)
     )
     cupy = _module("cupy", cuda=cuda, empty=lambda shape, dtype: DeviceArray(_filled(shape, dtype)))
+    cupy.moveaxis = lambda array, *axes: DeviceArray(np.moveaxis(array._memory, *axes))
+    cupy.ascontiguousarray = lambda array: DeviceArray(np.ascontiguousarray(array._memory))
+    cupy.concatenate = lambda arrays, axis: DeviceArray(np.concatenate([array._memory for array in arrays], axis))
     monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setitem(sys.modules, "cupy.cuda", _module("cupy.cuda", nccl=stand_in_nccl.library()))
     monkeypatch.setitem(sys.modules, "cupyx", _module("cupyx", empty_pinned=_filled))
     monkeypatch.setattr(devices, "count_gpus", lambda: 1)
     monkeypatch.setattr(builder, "target_this_gpu", lambda config: None)
     from distinfer.backends import cuda as wrapper
+    from distinfer.comm import nccl
 
     monkeypatch.setattr(wrapper, "cupy", cupy)
+    monkeypatch.setattr(nccl, "cupy", cupy)
 
     built, build = {}, builder.EngineBuilder._build
 

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from distinfer.analysis.simplify import remove_unused
 from distinfer.analysis.tensor_parallel.sizes import Sizes
 from distinfer.analysis.tensor_parallel.structure import is_weight, operand, optional_operand
+from distinfer.program.collectives import ALL_REDUCE, DOMAIN
 from distinfer.program.graph import Builder, Program, name_of, values_by_name
 from distinfer.program.inference import infer_shapes
 
-DOMAIN, ALL_REDUCE = "distinfer", "AllReduce"
 # The rank that holds each position along an axis.
 Owners = NDArray[np.int64]
 

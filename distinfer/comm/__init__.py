@@ -1,0 +1,1 @@
+"""Collectives among the ranks of a replica."""

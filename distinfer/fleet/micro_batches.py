@@ -1,0 +1,79 @@
+"""The flow of micro-batches through a replica's ranks.
+
+Only the leader decides. It numbers each micro-batch and sends every rank a header, with the inputs that the rank reads
+and the outputs that it is to return. Every rank answers, and the last answer frees the micro-batch's credit.
+"""
+
+import itertools
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from distinfer.comm.post import Post
+from distinfer.comm.rings import Communicators
+from distinfer.errors import Lost, RowFault
+from distinfer.fleet.futures import in_thread
+from distinfer.job.schema import TensorRT
+from distinfer.program.plan import Plan
+from distinfer.program.rings import Rings
+from distinfer.runtime.executor import Pending
+from distinfer.runtime.machine import Machine
+from distinfer.runtime.predictor import Predictor
+
+LEADER = 0
+
+
+class Rank:
+    """One thread runs this rank's micro-batches, in the leader's order, and so issues all its collectives.
+
+    On the leader, `run` makes all ranks look like one model, whose `lanes` are the credits.
+    """
+
+    def __init__(self, post: Post, rings: Rings, credits: int) -> None:
+        self._post, self.number, self.lanes = post, post.rank, credits
+        self._communicators = Communicators(rings, post)
+        self._credits, self._numbers = threading.Semaphore(credits), itertools.count()
+        self._answering = ThreadPoolExecutor(1, "answer")
+        self._predictor: Predictor | None = None
+        self.error: BaseException | None = None  # one that no row explains; the driver restarts the replica
+        in_thread(self._guarded, self._loop)
+
+    def load(self, plan: Plan, machine: Machine, options: TensorRT) -> Predictor:
+        """All ranks load together, while nothing is in flight."""
+        self._plan, self._predictor = plan, None
+        own = plan.ranks[self.number]
+        self._predictor = Predictor(own, machine, options, self._communicators.open(own.collectives_on_gpu))
+        return self._predictor
+
+    def run(self, inputs: Mapping[str, Any], outputs: tuple[str, ...] | None = None) -> dict[str, Any]:
+        with self._credits:
+            number = next(self._numbers)
+            for rank, plan in enumerate(self._plan.ranks):
+                wanted = tuple(name for name in plan.outputs if outputs is None or name in outputs)
+                self._post.send(rank, ("header", number), ({name: inputs[name] for name in plan.inputs}, wanted))
+            answers = [self._post.receive(("answer", number, rank)) for rank in range(len(self._plan.ranks))]
+        if fault := next((answer for answer in answers if isinstance(answer, RowFault)), None):
+            raise fault
+        return {name: array for answer in answers for name, array in answer.items()}
+
+    def _guarded(self, work: Callable[..., None], *arguments: Any) -> None:
+        try:
+            with suppress(Lost):
+                work(*arguments)
+        except BaseException as error:
+            self.error = error
+
+    def _loop(self) -> None:
+        for number in itertools.count():
+            inputs, outputs = self._post.receive(("header", number))
+            assert self._predictor is not None
+            key = ("answer", number, self._post.rank)
+            try:
+                self._answering.submit(self._guarded, self._answer, key, self._predictor.start(inputs, outputs))
+            except RowFault as fault:
+                self._post.send(LEADER, key, fault)
+
+    def _answer(self, key: Hashable, pending: Pending) -> None:
+        self._post.send(LEADER, key, pending())
