@@ -7,6 +7,7 @@ from onnx.reference import ReferenceEvaluator
 
 import distinfer
 from distinfer.analysis import passes
+from distinfer.data import sampling
 from distinfer.runtime.check import worst_error
 from distinfer.runtime.reference import Reference
 from tests.support import data, models, reference
@@ -161,3 +162,39 @@ def test_fp16_graph_is_right_in_true_half_arithmetic(work, cache_folder, body):
     assert partition.operators["Cast"] >= 2
     (actual,) = ReferenceEvaluator(onnx.load(cache_folder / partition.graph / "model.onnx")).run(None, {"x": ROWS})
     np.testing.assert_allclose(actual, reference.session(model).run(None, {"x": ROWS})[0], rtol=1e-2, atol=5e-2)
+
+
+def test_padding_that_only_later_values_would_show(work):
+    model = models.from_text(work / "m.onnx", "(float[N, L] x) => (float[N, 1] y) { y = ReduceMax(x, one) }", **AXIS)
+    rows = [[1.0 + row % 7] * (19 + row % 2) for row in range(2000)] + [[-3.0] * 19, [-3.0] * 20]
+    assert work.score(model, {"x": rows}, feed=[{"column": "x", "pad": 0}])["y"].to_pylist() == [row[0] for row in rows]
+
+
+def test_mixing_is_found_where_the_sample_is_one_value(work, monkeypatch):
+    monkeypatch.setattr(sampling, "_PATIENCE_ROWS", 0)
+    model = models.from_text(work / "m.onnx", "(float[N] x) => (float[N] y) { m = ReduceMean(x)  y = Sub(x, m) }")
+    assert not matrix(work.score(model, {"x": [1.0] * 3000 + [5.0]})["y"]).any()
+
+
+def test_each_output_keeps_the_length_of_its_own_input(work):
+    graph = "(float[N, A] a, float[N, B] b) => (float[N, A] ya, float[N, B] yb) { ya = Neg(a)  yb = Neg(b) }"
+    table = {"a": [[1.0, row] for row in range(2000)] + [[1.0]], "b": [[2.0, row] for row in range(2000)] + [[1, 2, 3]]}
+    feed = [{"column": name, "pad": 0} for name in "ab"]
+    last = work.score(models.from_text(work / "m.onnx", graph), table, feed=feed).to_pylist()[-1]
+    assert (last["ya"], last["yb"]) == ([-1], [-1, -2, -3])
+
+
+def test_output_that_follows_a_later_axis(work):
+    graph = "(float[N, 2, W] x) => (float[N, W] y) { y = ReduceSum<keepdims = 0>(x, one) }"
+    rows = [[[1.0, 1.0, row], [0, 0, 0]] for row in range(2000)] + [[[1] * 5, [2] * 5]]
+    assert work.score(models.from_text(work / "m.onnx", graph, **AXIS), {"x": rows})["y"][-1].as_py() == [3] * 5
+
+
+def test_fixed_length_tells_tokens_from_features_of_the_same_size(work):
+    graph = "(float[N, 4] x) => (float[N, 4] tokens, float[N, 4] features) { tokens = Neg(x)  features = MatMul(x, w) }"
+    model = models.from_text(work / "m.onnx", graph, w=np.ones((4, 4), np.float32))
+    options = {"feed": [{"column": "x", "pad": 0}], "keep": []}
+    (row,) = work.score(model, {"x": [[1, 2, 3]]}, **options).to_pylist()
+    assert (row["tokens"], row["features"]) == ([-1, -2, -3], [6] * 4)
+    with pytest.raises(distinfer.Refused, match="'argmax' would take in the padding"):
+        work.score(model, fetch={"best": {"tensor": "tokens", "apply": "argmax"}}, **options)

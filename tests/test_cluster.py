@@ -60,7 +60,7 @@ def job(cluster, work, request):
 
 def submit(cluster, job, *arguments):
     command = [sys.executable, "-m", "distinfer", "submit", job.file, "--json", *arguments]
-    return cluster.popen(0, *command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    return cluster.popen(0, "timeout", "150", *command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 
 def finished(process):

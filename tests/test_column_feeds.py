@@ -13,7 +13,7 @@ from tests.support import models
 def echo(work, kind, column, **feed):
     """Returns each row's value, or its error."""
     model = models.from_text(work / "m.onnx", f"({kind} x) => ({kind} y) {{ y = Identity(x) }}")
-    result = work.score(model, {"c": column}, feed=[{"column": "c", **feed}], max_failed=1)
+    result = work.score(model, {"c": column}, feed=[{"column": "c", **feed}], max_failed=1, keep=[])
     assert all((row["y"] is None) != (row["_error"] is None) for row in result.to_pylist())
     return [row["_error"] or row["y"] for row in result.to_pylist()]
 
@@ -34,6 +34,12 @@ def echo(work, kind, column, **feed):
         ("float[N]", [True, False], [1.0, 0.0]),
         ("bool[N]", [True, False, None], [True, False, "the column 'c' is null"]),
         ("double[N]", [Decimal("1.25")], [1.25]),
+        (
+            "int64[N]",
+            [Decimal(2**60 + 1), Decimal("0.5")],
+            [2**60 + 1, "the column 'c' has a value that int64 cannot hold"],
+        ),
+        ("string[N]", pa.array([b"a", b"\xff"]).view(pa.string()), ["a", "the column 'c' is not valid UTF-8"]),
         ("float[N]", pa.array([3, 4, 3]).dictionary_encode(), [3.0, 4.0, 3.0]),
         ("string[N, 1]", ["007", "größe", None], ["007", "größe", "the column 'c' is null"]),
         ("string[N, L]", [["a", "b"], ["c"], ["d", "e"]], [["a", "b"], ["c"], ["d", "e"]]),
@@ -42,7 +48,7 @@ def echo(work, kind, column, **feed):
             [[1, 2], [3], None, [4, None]],
             [
                 [1, 2],
-                "the column 'c' has the shape [1], but 'x' is float32[?, 2]",
+                "the column 'c' has the shape [1], but 'x' is float32[?, 2], rows first",
                 "the column 'c' is null",
                 "the column 'c' holds a null",
             ],
@@ -69,7 +75,7 @@ def echo(work, kind, column, **feed):
         (
             "float[N, L, 2]",
             [[[1, 2]], [], [[3]]],
-            [[[1, 2]], [], "the column 'c' has the shape [1, 1], but 'x' is float32[?, ?, 2]"],
+            [[[1, 2]], [], "the column 'c' has the shape [1, 1], but 'x' is float32[?, ?, 2], rows first"],
         ),
     ],
 )
@@ -80,6 +86,7 @@ def test_values_arrive_unchanged_or_fail_alone(work, kind, column, expected):
 def test_fill(work):
     assert echo(work, "float[N]", [1, None], fill=0.5) == [1, 0.5]
     assert echo(work, "float[N, 2]", [[1, None], None], fill=-1) == [[1, -1], [-1, -1]]
+    assert echo(work, "int64[N]", pa.array([2**53 + 1, None], pa.uint64()), fill=-1) == [2**53 + 1, -1]
     assert echo(work, "string[N]", [None, "a"], fill="none") == ["none", "a"]
     with pytest.raises(distinfer.Refused, match=r"0\.5 does not fit 'x', which is int64"):
         echo(work, "int64[N]", [1], fill=0.5)

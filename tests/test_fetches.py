@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pyarrow as pa
 import pytest
 
@@ -86,3 +87,48 @@ def test_huge_outputs_are_not_fetched_unasked(work):
     with pytest.raises(distinfer.Refused, match=r"1\.2 MB a row; say what to fetch"):
         work.score(model, {"x": [1.0]})
     assert matrix(work.score(model, fetch={"y": "y"})["y"]).shape == (1, 300_000)
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [
+        ([{"cast": "int8"}], [[1, 2], None, None, None, None]),
+        ([{"cast": "float16"}], [[1, 2], [-300, 0], None, [-np.inf, 0], [np.nan, 0]]),
+        (["argmax"], [1, 1, 0, 1, None]),
+    ],
+)
+def test_value_that_a_step_would_turn_into_nonsense_fails_its_row(work, steps, expected):
+    model = models.from_text(work / "m.onnx", "(float[N, 2] x) => (float[N, 2] y) { y = Identity(x) }")
+    table = {"x": [[1, 2], [-300, 0], [1e6, 0], [-np.inf, 0], [np.nan, 0]]}
+    np.testing.assert_equal(
+        work.score(model, table, fetch={"y": {"apply": steps}}, max_failed=1)["y"].to_pylist(), expected
+    )
+
+
+def test_steps_and_labels_that_mean_nothing_are_refused(work, mlp):
+    with pytest.raises(distinfer.Refused, match=r"'softmax' of the single score .* try 'sigmoid'"):
+        work.score(mlp, {"x": np.eye(32).tolist()}, fetch={"p": {"apply": "softmax"}})
+    (work / "config.json").write_text('{"id2label": {"1": "a", "2": "b"}}')
+    with pytest.raises(distinfer.Refused, match="does not count from 0"):
+        fetched(work, apply="label")
+
+
+def test_types_that_arrow_lacks_come_as_floats(work):
+    model = models.from_text(work / "m.onnx", "(float[N] x) => (bfloat16[N] y) { y = Cast<to = 16>(x) }")
+    assert work.score(model, {"x": [1.5, 2.0]})["y"].to_pylist() == [1.5, 2.0]
+
+
+def test_plain_tensors_of_a_classifier_with_a_zipmap(work):
+    graph = """<ir_version: 9, opset_import: ["": 18, "ai.onnx.ml": 1]>
+    g (float[N, 2] x) => (int64[N] label, seq(map(int64, float)) probabilities) {
+        label, scores = ai.onnx.ml.LinearClassifier<classlabels_ints = [7, 8], coefficients = [1.0, 0.0, 0.0, 1.0],
+            intercepts = [0.0, 0.0]>(x)
+        probabilities = ai.onnx.ml.ZipMap<classlabels_int64s = [7, 8]>(scores)
+    }"""
+    onnx.save(onnx.parser.parse_model(graph), work / "m.onnx")
+    with pytest.raises(
+        distinfer.Refused, match="'probabilities' is a ZipMap or a sequence, which is not yet supported"
+    ):
+        work.score("m.onnx", {"x": [[2, 1], [1, 2]]})
+    result = work.score("m.onnx", fetch={"label": "label", "scores": "scores"})
+    assert (result["label"].to_pylist(), result["scores"].to_pylist()) == ([7, 8], [[2, 1], [1, 2]])

@@ -161,3 +161,15 @@ def test_engine_with_wrong_values_never_writes_a_row(stand_in, work, mlp, monkey
     assert not work.output.exists()
     assert_close(work.score(mlp, feed=FEATURES, device="auto")["score"], reference.tabular(mlp, table))
     assert work.summary.backends == ["onnxruntime"]
+
+
+def test_model_that_takes_no_short_rows(gpu, work):
+    graph = """(float[N, L] x, float[N, L] mask) => (float[N, 1] y) {
+        real = Mul(x, mask)  wide = Unsqueeze(real, one)  a = Conv(wide, kernel)  b = Sin(a)
+        c = Mul(b, zero)  d = ReduceSum<keepdims = 0>(c, two)  total = ReduceSum(real, one)  y = Add(d, total)
+    }"""
+    weights = {"one": [1], "two": [2], "kernel": np.ones((1, 1, 3), np.float32), "zero": np.float32(0)}
+    rows = [row.ravel() for row in lists_of([5, 9, 6], 1)]
+    options = {"feed": [{"column": "x", "pad": 0, "mask": "mask"}], "partition": {"exclude_ops": ["Sin"]}}
+    result = work.score(models.from_text(work / "m.onnx", graph, **weights), {"x": rows}, device="gpu", **options)
+    assert_close(result["y"], [row.sum() for row in rows], 1e-3)

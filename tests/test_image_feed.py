@@ -133,3 +133,18 @@ def test_preprocessor_config(work, config, resized, box):
 def test_size_that_the_model_does_not_take_is_refused(work):
     with pytest.raises(distinfer.Refused, match="images come out 20 high and 20 wide, but 'x' is"):
         pixels(work, "float[N, 3, 32, 32]", resize=20)
+
+
+def test_sixteen_bit_pixels_are_scaled(work):
+    model = models.from_text(work / "m.onnx", "(uint8[N, 1, 1, 2] x) => (uint8[N, 1, 1, 2] y) { y = Identity(x) }")
+    image = data.encoded(Image.fromarray(np.uint16([[1000, 60000]])), "PNG")
+    assert work.score(model, {"image": [image]}, feed=[{"image": "image"}])["y"].to_pylist() == [[[[3, 234]]]]
+
+
+def test_job_that_failed_for_missing_files_succeeds_once_they_are_back(work, resnet):
+    (work / "0.png").write_bytes(PNG)
+    work.define(resnet, {"image": ["../0.png", "../1.png"]}, feed=[{"image": "image"}])
+    with pytest.raises(distinfer.JobFailed, match="1 of 2 rows failed"):
+        work.submit()
+    (work / "1.png").write_bytes(PNG)
+    assert work.submit().failed_rows == 0

@@ -5,6 +5,7 @@ import decimal
 import os
 
 import pyarrow as pa
+import pyarrow.dataset
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
@@ -65,6 +66,38 @@ def test_column_that_is_null_in_one_file_and_absent_from_another(work, double, o
     assert result.select(["x", "note"]).to_pylist() == [{"x": x, "note": "text" if x == 1 else None} for x in order]
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "unified"),
+    [
+        (pa.array(["a"], pa.string_view()), pa.array(["b"]), True),
+        (pa.array([[1]], pa.list_(pa.int8())), pa.array([[2**40]]), True),
+        (pa.array([{"a": 1}]), pa.array([{"a": None}]), True),
+        (pa.array([decimal.Decimal("1.1")]), pa.array([0.5]), False),
+        (pa.array(["a"], pa.large_string()), pa.array([b"b"]), False),
+        (pa.array([[1]]), pa.array([[0.5]]), False),
+        (pa.array([-1]), pa.array([2**63], pa.uint64()), False),
+    ],
+)
+def test_types_are_widened_only_where_no_value_changes(work, double, first, second, unified):
+    data.write(work.input / "a", {"x": [1], "kept": first})
+    data.write(work.input / "b", {"x": [1], "kept": second})
+    if unified:
+        assert work.score(double)["kept"].to_pylist() == first.to_pylist() + second.to_pylist()
+    else:
+        with pytest.raises(distinfer.Refused, match="the column 'kept' is"):
+            work.score(double)
+
+
+@pytest.mark.parametrize("form", ["parquet", "arrow"])
+def test_categories_of_small_files_outgrow_their_index(work, double, form):
+    names = [f"name {number}" for number in range(300)]
+    for start in (0, 100, 200):
+        kind = pa.DictionaryArray.from_arrays(pa.array(range(100), pa.int8()), names[start : start + 100])
+        data.write(work.input / str(start), {"x": range(100), "kind": kind})
+    work.define(double, output={"path": "out", "format": form}).submit()
+    assert pyarrow.dataset.dataset(work.output, format=form).to_table()["kind"].to_pylist() == names
+
+
 def test_types_that_cannot_be_unified_are_named(work, double):
     data.write(work.input / "a", {"x": [1], "id": [2**60 + 1]})
     data.write(work.input / "b", {"x": [1], "id": [0.5]})
@@ -112,6 +145,7 @@ def test_input_without_rows(work, double):
     ("name", "content", "message"),
     [
         ("cut.parquet", b"PAR1 and no more", r"cannot read .*cut\.parquet as parquet"),
+        ("0.parquet.bak", b"PAR1", "holds parquet under another ending"),
         ("empty.arrow", b"", r"cannot read .*empty\.arrow as arrow"),
         ("rows.csv.gz", b"", r"\.csv input is not yet supported"),
     ],

@@ -101,3 +101,31 @@ def test_type_that_changes_stops_the_job(work, model):
     options = {"feed": [{"python": "steps:spell"}], "fetch": {"out": {"python": "steps:drifting", "columns": "word"}}}
     with pytest.raises(distinfer.JobFailed, match="its type differs between rows"):
         work.score(model, {"word": np.array(["1", "2"] * 200 + ["9"])}, **options)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("return {'p': tensors['y']}", "returned a dict, not one array"),
+        ("raise SystemExit(0)", "raised SystemExit"),
+        ("raise OSError(5, 'Input/output error')", "raised OSError"),
+        ("import urllib.error; raise urllib.error.URLError(TimeoutError())", "raised URLError"),
+    ],
+)
+def test_fault_of_the_step_itself_blames_no_row(work, model, body, message):
+    (work / "odd.py").write_text(f"def step(tensors, batch):\n    {body}\n")
+    with pytest.raises(distinfer.Refused, match=rf"fetch\.out\.python: odd:step {message}"):
+        work.score(model, {"x": [[1.0], [2.0]]}, fetch={"out": {"python": "odd:step"}}, max_failed=1)
+
+
+def test_shard_whose_every_row_fails_a_padded_feed(work, model):
+    feed = [{"python": "steps:spell", "pad": {"x": 0}}]
+    result = work.score(model, {"word": ["1", "23", "x"]}, feed=feed, shard={"rows": 2}, max_failed=1)
+    assert result["y"].to_pylist() == [[2], [4, 6], None]
+
+
+def test_mean_pool_leaves_out_a_steps_padding(work, model):
+    graph = "(float[N, 4] x) => (float[N, 4, 1] y) { y = Unsqueeze(x, axes) }"
+    options = {"feed": [{"python": "steps:spell", "pad": {"x": 0}}], "fetch": {"mean": {"apply": "mean_pool"}}}
+    result = work.score(models.from_text(work / "fixed.onnx", graph, axes=[2]), {"word": ["6", "66"]}, **options)
+    assert result["mean"].to_pylist() == [6, 6]

@@ -215,3 +215,11 @@ def test_file_that_changes_while_the_job_runs(work):
     os.utime(work.input / "00000.parquet")
     assert "changed while the job ran" in process.communicate()[1]
     assert (process.returncode, work.submit().scored_rows) == (1, 3000)
+
+
+def test_changed_settings_of_a_tokenizer_from_elsewhere(work, encoder):
+    shutil.copytree(encoder, work / "tokenizer")
+    work.score(encoder, {"text": ["river"]}, feed=[{"text": "text", "tokenizer": "tokenizer"}])
+    models.write_tokenizer(work / "tokenizer", 32)
+    with pytest.raises(distinfer.Refused, match=r"tokenizer_config\.json for feed 0 changed"):
+        work.submit()

@@ -29,7 +29,7 @@ def share_out(edits: Edits, programs: Sequence[Program]) -> list[Edits]:
 
 
 def add_job_steps(program: Program, edits: Edits) -> int:
-    """Afterwards every input is per row and the outputs are `edits.outputs`. Returns how many nodes it added."""
+    """Afterwards every input is per row and the outputs are the tails'. Returns how many nodes it added."""
     graph, before = program.graph, len(program.graph)
     build, values = Builder(program, PREFIX), values_by_name(program)
     for mask in sorted({tail.mask for tail in edits.tails if tail.mask and tail.mask not in values}):
@@ -71,13 +71,15 @@ def _add_tail(build: Builder, tail: Tail, values: dict[str, ir.Value]) -> None:
 
     value = values[tail.tensor]
     dtype = ir.DataType.DOUBLE if value.dtype == ir.DataType.DOUBLE else _FLOAT
-    if tail.applies("mean_pool", "normalize", "softmax", "sigmoid") or value.dtype == ir.DataType.BFLOAT16:
+    if tail.applies("mean_pool", "normalize", "softmax", "sigmoid") or _is_exotic(value):
         value = build.cast(value, dtype)
-    rounded = False
+    guards, rounded = iter(tail.guards), False
     for step, argument in tail.steps:
         if step in ROUNDING_STEPS and not rounded:
             output(tail.checked, value)
             rounded = True
+        if step in ROUNDING_STEPS:
+            output(next(guards), _extremes(build, value))
         if step == "top_k":
             assert tail.classes
             value, indices = _top_k(build, value, int(argument or 1))
@@ -98,6 +100,16 @@ def _add_tail(build: Builder, tail: Tail, values: dict[str, ir.Value]) -> None:
         else:
             value = build("ArgMax", value, axis=-1, keepdims=0)
     output(tail.value, value)
+
+
+def _is_exotic(value: ir.Value) -> bool:
+    """Such as bfloat16 and float8, which neither NumPy nor Arrow has."""
+    return bool(value.dtype and value.dtype.numpy().isbuiltin != 1)
+
+
+def _extremes(build: Builder, value: ir.Value) -> ir.Value:
+    rows = build("Flatten", build.cast(value, _FLOAT), axis=1)
+    return build("Concat", *(build(op, rows, axes=[1]) for op in ("ReduceL1", "ReduceMin", "ReduceMax")), axis=1)
 
 
 def _mean_pool(build: Builder, tokens: ir.Value, mask: ir.Value | None, dtype: ir.DataType) -> ir.Value:

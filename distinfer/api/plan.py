@@ -82,7 +82,7 @@ def _plan(resolved: Resolved, observer: Observer) -> JobPlan:
         batching=draft.rules,
         window_rows=draft.window_rows,
         micro_batches=order.micro_batches if resolved.topology.ranks > 1 else None,
-        fetched=resolved.binding.edits.written,
+        fetched=resolved.binding.edits.downloaded,
         plan=draft.plan,
         notes=(*notes, *draft.plan.notes),
     )

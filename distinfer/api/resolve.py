@@ -13,6 +13,7 @@ from distinfer.data.dataset import Dataset
 from distinfer.data.output.backlog import Backlog, follow_move
 from distinfer.data.output.fingerprint import fingerprint, require_same
 from distinfer.data.output.folder import OutputFolder
+from distinfer.data.output.state import StoredShard
 from distinfer.data.shards import default_shard_rows
 from distinfer.errors import Refused, suggest
 from distinfer.fleet.order import WorkOrder
@@ -21,7 +22,7 @@ from distinfer.job.schema import Job, Parallel
 from distinfer.job.source import JobSource
 from distinfer.models.locate import LocatedModel, locate_model
 from distinfer.program.topology import Topology
-from distinfer.runtime.reference import spread
+from distinfer.runtime.sample import spread
 
 T = TypeVar("T")
 _PROBED_FILES = 16
@@ -76,8 +77,19 @@ def resolve(source: JobSource, dataset: Dataset, output: OutputFolder, overwrite
     if state and output.failed:
         require_same(state.fingerprint, current)
         stored = follow_move(state, job.output.path, dataset.files)
-    backlog = Backlog(stored, output.failed.keys(), dataset.files, job.input.missing)
+    backlog = Backlog(
+        stored, output.failed.keys() - _to_retry(job, stored, output, dataset), dataset.files, job.input.missing
+    )
     return Resolved(job, model, dataset, binding, topology, current, backlog, tuple(dataset.notes))
+
+
+def _to_retry(job: Job, stored: list[StoredShard], output: OutputFolder, dataset: Dataset) -> set[str]:
+    """After too many failures, their parts are scored again: the cause, such as a missing image, may be gone."""
+    at_stake, present = [shard for shard in stored if not shard.accepted], {file.stamp.path for file in dataset.files}
+    failing = [shard for shard in at_stake if output.failed.get(shard.key)]
+    if sum(output.failed[shard.key] for shard in failing) <= job.max_failed.allowed(sum(s.rows for s in at_stake)):
+        return set()
+    return {shard.key for shard in failing if all(stamp.path in present for stamp, _, _ in shard.ranges)}
 
 
 def _topology(parallel: Parallel, model: LocatedModel) -> Topology:

@@ -63,5 +63,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("distinfer: interrupted; submit again to resume", file=sys.stderr)
         return _INTERRUPTED
     describe = getattr(render, {"submit": "summary", "plan": "plan", "detach": "detached"}[options.function])
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     print(json.dumps(asdict(result)) if options.json else describe(result))
     return 0

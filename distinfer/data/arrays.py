@@ -56,9 +56,11 @@ def values_of(array: pa.Array) -> Array:
     if pa.types.is_null(array.type):
         return np.zeros(len(array), np.int8)
     if is_text(array.type):
-        return np.array([text or "" for text in array.to_pylist()], object)
-    if pa.types.is_decimal(array.type) or pa.types.is_float16(array.type):
-        array = array.cast(pa.float64(), safe=False)
+        return np.array([text or "" for text in texts_of(array)], object)
+    if pa.types.is_decimal(array.type):
+        return np.array([number or 0 for number in array.to_pylist()], object)
+    if pa.types.is_float16(array.type):
+        array = array.cast(pa.float32())
     if pa.types.is_boolean(array.type):
         return values_of(array.cast(pa.uint8())).view(bool)
     if array.null_count:

@@ -39,7 +39,6 @@ class Binding:
     longest_text: int | None
     table_rows: dict[str, int]
     tolerances: dict[str, float | None]  # by tail, where the job names one
-    token_level: frozenset[str]
 
     @property
     def has_python(self) -> bool:
@@ -87,12 +86,6 @@ def bind(job: Job, folder: Path, model: LocatedModel, dataset: Dataset) -> Bindi
         longest_text=feeds.longest_text,
         table_rows={name: size for name, size in signature.table_rows.items() if name not in feeds.constants},
         tolerances={t.name: entries[fetch.name].tolerance or job.tolerance for fetch in fetches for t in fetch.tails},
-        token_level=frozenset(
-            output
-            for tail in tails
-            if len(signature.tensors[tail.tensor].shape or ()) >= 3 and not tail.applies("mean_pool", "cls_pool")
-            for output in (*tail.written, tail.checked)
-        ),
     )
 
 
@@ -103,7 +96,9 @@ def _tensor(name: str | None, signature: Signature, at: KeyPath) -> TensorSpec:
     if name not in signature.tensors:
         raise Refused(f"the model has no tensor '{name}'; {suggest(name, signature.tensors)}", at)
     if not signature.tensors[name].is_tensor:
-        raise Refused(f"'{name}' is a ZipMap or a sequence, which is not yet supported; fetch a plain tensor", at)
+        raise Refused(
+            f"'{name}' is a ZipMap or a sequence, which is not yet supported; fetch the tensor that goes into it", at
+        )
     return signature.tensors[name]
 
 
@@ -111,7 +106,7 @@ def _tensor_column(name: str, entry: TensorFetch, model: LocatedModel, masks: li
     at = ("fetch", name)
     spec = _tensor(entry.tensor, model.signature, (*at, "tensor") if entry.tensor else at)
     _check_steps(entry, spec, (*at, "apply"))
-    if entry.mask and entry.mask not in model.signature.inputs:
+    if entry.mask and entry.mask not in (*model.signature.inputs, *masks):
         raise Refused(
             f"the model has no input '{entry.mask}'; {suggest(entry.mask, model.signature.inputs)}", (*at, "mask")
         )
@@ -141,6 +136,10 @@ def _check_steps(entry: TensorFetch, spec: TensorSpec, at: KeyPath) -> None:
         if (pools and len(shape) != 3) or (len(shape) < 2 and step.name not in ("sigmoid", "cast")):
             need = "[rows, tokens, features]" if pools else "an axis besides the rows"
             raise Refused(f"'{step.name}' needs {need}, but gets {len(shape)} axes from '{spec.name}' ({spec})", at)
+        if step.name in ("softmax", "argmax", "label", "normalize") and shape[-1] == 1:
+            raise Refused(
+                f"'{step.name}' of the single score in '{spec.name}' ({spec}) tells nothing; try 'sigmoid'", at
+            )
         if step.top_k and step.top_k > (shape[-1] or math.inf):
             raise Refused(f"top_k asks for {step.top_k} of only {shape[-1]} scores", at)
         shape = (shape[0], shape[2]) if pools else shape[:-1] if step.name == "argmax" else shape

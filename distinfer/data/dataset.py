@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from distinfer.data.column_types import common_type, with_wide_dictionaries
 from distinfer.data.formats import FORMATS
 from distinfer.errors import Refused, listing, one_line
 from distinfer.job.schema import Input
@@ -89,30 +90,13 @@ class Dataset:
                 raise Refused(f"{path} has several columns named '{name}'", _AT)
             if name not in schema.names:
                 continue
-            merged = schema.field(name) if found is None else _merged(found, schema.field(name))
-            if merged is None:
-                assert found is not None
-                kinds = f"{found.type} in {found_in}, but {schema.field(name).type} in {path}"
-                raise Refused(f"the column '{name}' is {kinds}", _AT)
-            if found is None or merged.type != found.type:
-                found, found_in = merged, path
+            own = schema.field(name)
+            kind = with_wide_dictionaries(own.type)
+            if found is not None and (kind := common_type(found.type, kind)) is None:
+                raise Refused(f"the column '{name}' is {found.type} in {found_in}, but {own.type} in {path}", _AT)
+            if found is None or kind != found.type:
+                found, found_in = own.with_type(kind), path
         return pa.field(name, self._key_types[name]) if found is None else found.with_nullable(True)
-
-
-def _merged(first: pa.Field, second: pa.Field) -> pa.Field | None:
-    """A type that holds the values of both, unchanged."""
-    kinds = [first.type, second.type]
-    for is_one, is_other in ((pa.types.is_integer, pa.types.is_floating), (pa.types.is_string, pa.types.is_binary)):
-        if any(map(is_one, kinds)) and any(map(is_other, kinds)):
-            return None
-    if first.type != second.type:
-        first, second = (
-            f.with_type(f.type.value_type) if pa.types.is_dictionary(f.type) else f for f in (first, second)
-        )
-    try:
-        return pa.unify_schemas([pa.schema([first]), pa.schema([second])], promote_options="permissive").field(0)
-    except pa.ArrowException:
-        return None
 
 
 def _key_types(files: list[InputFile]) -> dict[str, pa.DataType]:
@@ -175,6 +159,8 @@ def _format_of(path: str, named: bool) -> str | None:
     except OSError as error:
         raise Refused(f"cannot read {path}: {error.strerror}", _AT) from None
     name = next((name for name, known in FORMATS.items() if start.startswith(known.magic)), None)
+    if name and suffixes and not named:  # perhaps a backup, whose rows would be scored twice
+        raise Refused(f"{path} holds {name} under another ending; move it, or set 'input.format' to read it", _AT)
     if name is None and named:
         raise Refused(f"{path} is neither a Parquet nor an Arrow file", _AT)
     return name

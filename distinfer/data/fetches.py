@@ -107,6 +107,8 @@ class PythonColumn(Fetch):
             tensors[tail.tensor] = [found[row].copy() for row in index] if isinstance(found, Ragged) else found[index]
         batch = window.batch(self.columns)
         result = function(tensors, batch.take(to_arrow(index)) if self.columns and len(index) < window.count else batch)
+        if isinstance(result, Mapping | str | bytes | pa.Table | pa.RecordBatch) or result is None:
+            raise JobFailed(f"{self.step.name} returned a {type(result).__name__}, not one array", self.step.at)
         try:
             array = result.combine_chunks() if isinstance(result, pa.ChunkedArray) else pa.array(result)
         except (pa.ArrowException, TypeError, OverflowError) as error:

@@ -13,8 +13,8 @@ from distinfer.data.feeds.routing import TEXT_ROLES
 from distinfer.data.reader import Reader, Window
 from distinfer.data.shards import Segment
 from distinfer.errors import Refused
-from distinfer.runtime.reference import Sample, spread
 from distinfer.runtime.rows import Ragged, Row, RowSet
+from distinfer.runtime.sample import Sample, spread
 
 _SPOTS = 4
 _SAMPLE_ROWS = 24

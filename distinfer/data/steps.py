@@ -1,6 +1,7 @@
 """The user's own Python steps: finds their source beside the job file, and runs them."""
 
 import ast
+import errno
 import functools
 import importlib
 import inspect
@@ -16,7 +17,7 @@ from distinfer.errors import JobFailed, KeyPath, Refused, RowFault, one_line, su
 from distinfer.job.feed import PythonStep
 
 # These say nothing about the row, so they stop the job and never count against it.
-_NOT_THE_ROWS_FAULT = (TimeoutError, ConnectionError, PermissionError, MemoryError, ImportError)
+_NOT_THE_ROWS_FAULT = (TimeoutError, ConnectionError, PermissionError, MemoryError, ImportError, SystemExit)
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,9 @@ class Step:
             def call(*arguments: Any) -> Any:
                 try:
                     return function(*arguments)
-                except _NOT_THE_ROWS_FAULT as error:
-                    raise JobFailed(f"{self.name} raised {_described(error)}", self.at) from None
-                except Exception as error:
-                    raise RowFault(f"{self.name} raised {_described(error)}") from None
+                except (Exception, SystemExit) as error:
+                    message = f"{self.name} raised {_described(error)}"
+                    raise (RowFault(message) if _may_be_the_rows(error) else JobFailed(message, self.at)) from None
 
             yield call
 
@@ -66,7 +66,7 @@ class Step:
                 found = found(**self.args)
             elif callable(found):
                 found = functools.partial(found, **self.args)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise Refused(f"loading {self.name} raised {_described(error)}", self.at) from None
         if not callable(found):
             near = suggest(attribute, [name for name, value in vars(module).items() if callable(value)])
@@ -74,7 +74,24 @@ class Step:
         return found  # type: ignore[no-any-return]
 
 
-def _described(error: Exception) -> str:
+def _may_be_the_rows(error: BaseException | None) -> bool:
+    """HTTP clients wrap a time-out in errors of their own, so the causes count too."""
+    seen: set[BaseException] = set()
+    while error is not None and error not in seen:
+        if isinstance(error, _NOT_THE_ROWS_FAULT) or (isinstance(error, OSError) and not is_about_the_path(error)):
+            return False
+        seen.add(error)
+        reason = getattr(error, "reason", None)
+        error = error.__cause__ or (reason if isinstance(reason, BaseException) else error.__context__)
+    return True
+
+
+def is_about_the_path(error: OSError) -> bool:
+    """As opposed to the storage. Decoders raise OSError without a number for a damaged file."""
+    return error.errno in (None, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG)
+
+
+def _described(error: BaseException) -> str:
     return f"{type(error).__name__}: {one_line(error)}"
 
 

@@ -28,6 +28,7 @@ _MOST_ATTEMPTS = 4
 _TICK_SECONDS = 0.5
 _PULSES_A_SECOND = 200
 _SLOTS_SECONDS = 2.0
+_PLACING_SECONDS = 15.0
 _OUTFITTING_AT_ONCE = 32
 
 
@@ -48,6 +49,7 @@ class Ledger(Protocol):
 class _Member:
     slot: Slot
     replica: Replica
+    launched: float
     watch: Watch | None = None  # None until it is placed
     shards: dict[str, Shard] = field(default_factory=dict)
     rows_committed: int = 0
@@ -113,15 +115,19 @@ class Driver:
             handler(member, future.result())
 
     def _fill_slots(self) -> None:
-        slots = dict.fromkeys(self._launcher.slots())
-        for member in [m for m in self._members.values() if m.watch is None and m.slot not in slots]:
-            self._remove(member)
+        slots, now = {slot: slot for slot in self._launcher.slots()}, time.monotonic()
+        for member in [member for member in self._members.values() if member.watch is None]:
+            if member.slot not in slots or slots[member.slot].cpus != member.slot.cpus:  # the nodes have changed
+                self._remove(member)
+        # One that waits long for a busy node must not keep the last shards from an idle one.
+        coming = sum(m.watch is not None or now - m.launched < _PLACING_SECONDS for m in self._members.values())
         for slot in slots:
             wanted = self._order.job.parallel.replicas or self._unfinished
-            if slot not in self._members and slot not in self._unfit and len(self._members) < wanted:
-                member = self._members[slot] = _Member(slot, self._launcher.launch(slot))
+            if slot not in self._members and slot not in self._unfit and coming < wanted:
+                member = self._members[slot] = _Member(slot, self._launcher.launch(slot), now)
                 self._when(call_all(member.replica, "open", self._order), member, self._on_placed)
-        self.most_replicas = max(self.most_replicas, len(self._members))
+                coming += 1
+        self.most_replicas = max(self.most_replicas, coming)
 
     def _on_placed(self, member: _Member, hosts: list[Host]) -> None:
         def outfit() -> Prepared:

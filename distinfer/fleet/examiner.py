@@ -61,14 +61,13 @@ class Examiner:
     @functools.cached_property
     def _reference(self) -> Reference:
         binding, plain = self._binding, self._programs[0].clone()
-        add_job_steps(plain, binding.edits)
+        sample, tails = self._drawn.sample, binding.edits.tails
+        sources = [tail.source for tail in tails] if any(map(sample.is_fixed, sample.padding)) else []
+        add_job_steps(plain, replace(binding.edits, tails=(*tails, *sources)))
         remove_unused(plain)
         run = self._machine.cpu_backend().evaluate(plain)
         # Rows may not affect each other by more than fp32 allows, whatever the precision.
-        tolerances = self._tolerances(FP32_TOLERANCE)
-        return Reference(
-            run, self._drawn.sample, binding.edits.tails, tolerances, binding.fixed_rows, binding.token_level
-        )
+        return Reference(run, sample, tails, self._tolerances(FP32_TOLERANCE), binding.fixed_rows)
 
     def _tolerances(self, default: float) -> dict[str, float]:
         return {name: tolerance or default for name, tolerance in self._binding.tolerances.items()}
@@ -110,14 +109,13 @@ class Examiner:
         job, reference = self._order.job, self._reference
         if job.fetch is None and (size := sizing.mean_bytes(reference.expected)) > MOST_DEFAULT_ROW_BYTES:
             raise Refused(f"the model's outputs take {size / 1e6:.1f} MB a row; say what to fetch", ("fetch",))
-        sample = replace(self._drawn.sample, rows=reference.rows)
         rules = sizing.batch_rules(
             job.batch, reference, self._drawn.sequences, self._order.weight_bytes, variant.on_gpu
         )
         analysis = Analysis(
             edits=self._binding.edits,
             backends=machine.backends(variant.tensorrt),
-            workload=sizing.workload(sample, rules, self._binding.longest_text),
+            workload=sizing.workload(reference, rules, self._binding.longest_text),
             evaluate=machine.cpu_backend().evaluate,
             cache=machine.cache,
             precision=job.precision,
@@ -135,7 +133,7 @@ class Examiner:
         window_rows = sizing.window_rows(reference, rules, variant.on_gpu)
         if self._binding.has_python:
             window_rows = min(window_rows, max(_PYTHON_WINDOW_ROWS, rules.most_rows))
-        return Draft(key, variant, plan, rules, reference.layouts, window_rows, len(reference.rows))
+        return Draft(key, variant, plan, rules, reference.layouts, window_rows, len(reference.sample.rows))
 
     def check(self, draft: Draft, loaded: Sequence[LoadReport], run: Run) -> tuple[Comparison, ...]:
         """Scores the sample as the job will, and compares. Only a pass is remembered."""
@@ -146,7 +144,7 @@ class Examiner:
 
     def _check(self, draft: Draft, run: Run) -> tuple[Comparison, ...]:
         reference, is_fp32 = self._reference, self._order.job.precision == "fp32"
-        rows = RowSet.of(reference.rows, self._drawn.sample.padding)
+        rows = RowSet.of(reference.sample.rows, self._drawn.sample.padding)
         try:
             pieces = [(index, run_batch(run, rows, index, draft.rules)) for index in cut_batches(rows, draft.rules)]
         except RowFault as fault:

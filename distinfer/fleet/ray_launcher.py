@@ -6,6 +6,7 @@ import threading
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -81,9 +82,13 @@ class RayLauncher:
     def __init__(self, demand: Demand, description: str) -> None:
         self._demand, self.on_gpu, self.description = demand, demand.on_gpu, description
         self._actors: Any = ray.remote(_Rank)
+        available = ray._private.state.available_resources_per_node()  # type: ignore[no-untyped-call]
+        self._free = {node: int(resources.get("CPU", 0)) for node, resources in available.items()}
 
     def slots(self) -> Sequence[Slot]:
-        return self._demand.slots(live_nodes())
+        # A node's replica asks for the cores that others were not using when the job began.
+        free = (replace(n, cpus=max(min(n.cpus, 1), min(n.cpus, self._free.get(n.id, n.cpus)))) for n in live_nodes())
+        return self._demand.slots(list(free) if self._demand.replicas is None else live_nodes())
 
     def launch(self, slot: Slot, ranks: int | None = None) -> Replica:
         demand = self._demand

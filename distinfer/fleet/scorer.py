@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 
 from distinfer.data.codec import RowDecoder, RowEncoder
@@ -17,9 +16,9 @@ from distinfer.data.output.folder import StagedPart
 from distinfer.data.output.writers import open_part
 from distinfer.data.reader import Reader, Window
 from distinfer.data.shards import Shard
-from distinfer.errors import RowFault
 from distinfer.fleet.order import Draft, WorkOrder
 from distinfer.runtime.batching import cut_batches
+from distinfer.runtime.guards import require_meaningful
 from distinfer.runtime.predictor import Model
 from distinfer.runtime.rows import Array, Index, RowSet
 from distinfer.runtime.scoring import Outcome, isolate, run_batch
@@ -51,9 +50,7 @@ class Scorer:
     ) -> None:
         self._order, self._draft, self._schema = order, draft, schema
         self._encode, self._decode = encode, decode
-        edits = order.binding.edits
-        self._guarded = [tail.checked for tail in edits.tails] if order.job.precision != "fp32" else []
-        self._run = partial(model.run, outputs=tuple(dict.fromkeys([*edits.written, *self._guarded])))
+        self._run = partial(model.run, outputs=order.binding.edits.downloaded)
         self._reader = Reader(order.binding.schema)
         self._feeding, self._writing = ThreadPoolExecutor(1, "feed"), ThreadPoolExecutor(1, "write")
         self._lanes = ThreadPoolExecutor(model.lanes, "run")
@@ -99,9 +96,7 @@ class Scorer:
 
     def _run_batch(self, rows: RowSet, index: Index) -> dict[str, Array]:
         outputs = run_batch(self._run, rows, index, self._draft.rules)
-        for name in self._guarded:
-            if outputs[name].dtype.kind == "f" and not np.isfinite(outputs[name]).all():
-                raise RowFault(f"the result is not finite in {self._order.job.precision}; fp32 may hold it")
+        require_meaningful(outputs, self._order.binding.edits.tails, self._order.job.precision)
         return outputs
 
     def _count(self, rows: int) -> None:

@@ -57,7 +57,7 @@ class Worker:
     def _explained(self, error: BaseException) -> BaseException:
         if isinstance(error, MemoryError):
             return JobFailed(f"out of memory ({one_line(error)}); set a smaller 'batch'")
-        if isinstance(error, OSError):
+        if isinstance(error, OSError) or type(error).__module__.startswith("cupy"):
             return JobFailed(f"on {socket.gethostname()}: {one_line(error)}")
         if isinstance(error, JobFailed) and error.at and self._scorer is None:
             return Refused(str(error), error.at)  # the sample has shown it, before any work

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
 from distinfer.job.feed import FeedEntry
 from distinfer.job.fetch import FetchEntry
-from distinfer.job.section import AsList, Count, Location, Names, Positive, Section, one_of, problem
+from distinfer.job.section import AsList, Count, Location, Names, NoFlag, Positive, Section, one_of, problem
 
 FP32_TOLERANCE = 0.001
 LOW_PRECISION_TOLERANCE = 0.02
@@ -108,7 +108,7 @@ class Parallel(Section):
 class MaxFailed(Section):
     shorthand = "share"
 
-    share: Annotated[float, Field(ge=0, le=1)] | None = None
+    share: Annotated[float, Field(ge=0, le=1), NoFlag] | None = None
     rows: Annotated[int, Field(ge=0)] | None = None
 
     @model_validator(mode="after")

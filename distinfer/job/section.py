@@ -44,6 +44,7 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
+NoFlag = BeforeValidator(_not_a_flag)
 AsList = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 Location = Annotated[
     str,
@@ -51,8 +52,8 @@ Location = Annotated[
     BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
     AfterValidator(_absolute),
 ]
-Count = Annotated[int, Field(gt=0), BeforeValidator(_not_a_flag)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
+Count = Annotated[int, Field(gt=0), NoFlag]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), NoFlag]
 Names = Annotated[tuple[str, ...], AsList]
 PythonName = Annotated[str, Field(pattern=r"^\w+(\.\w+)*:\w+$")]
 

@@ -41,13 +41,23 @@ class ModelFolder:
         return settings
 
     def labels(self) -> tuple[str, ...] | None:
-        names = self.settings("config.json").get("id2label") or {}
-        return tuple(str(names.get(str(index), index)) for index in range(len(names))) or None
+        names = self.settings("config.json").get("id2label") or []
+        if isinstance(names, dict) and names.keys() == set(map(str, range(len(names)))):
+            names = [names[str(index)] for index in range(len(names))]
+        if not isinstance(names, list):
+            raise Refused("'id2label' in config.json does not count from 0; list the names in 'labels'", ("model",))
+        return tuple(map(str, names)) or None
+
+    def _length(self, name: str, key: str) -> int | None:
+        given = self.settings(name).get(key) or 0
+        try:
+            return int(float(given)) if 0 < float(given) < _NO_REAL_LIMIT else None
+        except (TypeError, ValueError):
+            raise Refused(f"'{key}' in {name} is {given!r}, not a number", ("model",)) from None
 
     def position_limit(self) -> int | None:
         """The most tokens that the model has positions for."""
-        config = self.settings("config.json")
-        limit: int | None = config.get("max_position_embeddings") or config.get("n_positions")
+        limit = self._length("config.json", "max_position_embeddings") or self._length("config.json", "n_positions")
         return limit and limit - self.first_position()
 
     def first_position(self) -> int:
@@ -57,10 +67,5 @@ class ModelFolder:
 
     def max_length(self) -> int | None:
         """Where the model's own library cuts a text."""
-        for name, key in (
-            ("sentence_bert_config.json", "max_seq_length"),
-            ("tokenizer_config.json", "model_max_length"),
-        ):
-            if 0 < (length := self.settings(name).get(key) or 0) < _NO_REAL_LIMIT:
-                return int(length)
-        return None
+        own = self._length("sentence_bert_config.json", "max_seq_length")
+        return own or self._length("tokenizer_config.json", "model_max_length")

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
@@ -20,7 +21,7 @@ _DEFAULT_OPSET = 17
 def load_onnx(path: Path, download: Callable[[list[str]], object] | None = None) -> tuple[Program, dict[str, Path]]:
     """Returns the program and its weight files, by the names that the graph knows them by."""
     try:
-        program = ir.load(path, format="protobuf")
+        program = _deserialised(onnx.load(path, format="protobuf", load_external_data=False))
     except OSError as error:
         raise Refused(f"cannot read {path}: {error.strerror}", _AT) from None
     except (DecodeError, ir.serde.SerdeError):
@@ -34,6 +35,16 @@ def load_onnx(path: Path, download: Callable[[list[str]], object] | None = None)
     weight_files = _find_weights(program, path, download)
     infer_shapes(program)
     return program, weight_files
+
+
+def _deserialised(proto: onnx.ModelProto) -> Program:
+    """onnx-ir has no type for the maps of a scikit-learn model, so a ZipMap's result goes without one."""
+    for info in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
+        if info.type.HasField("map_type") or info.type.sequence_type.elem_type.HasField("map_type"):
+            if info in proto.graph.input:
+                raise Refused(f"the input '{info.name}' is a map, which no feed fills", _AT)
+            info.ClearField("type")
+    return ir.serde.deserialize_model(proto)
 
 
 def _normalise(program: Program) -> None:

@@ -47,6 +47,24 @@ class Tail:
     def written(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys([self.value, self.classes or self.value]))
 
+    @property
+    def guards(self) -> dict[str, str | None]:
+        """For each rounding step, with the type if it is a cast: an output of three numbers a row on what goes in.
+
+        They are the sum of magnitudes, which shows a NaN, the least value and the greatest.
+        """
+        rounding = [(step, argument) for step, argument in self.steps if step in ROUNDING_STEPS]
+        return {f"fetch/{self.name}/before_{step}": str(to) if step == "cast" else None for step, to in rounding}
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*self.written, *self.guards, self.checked]))
+
+    @property
+    def source(self) -> "Tail":
+        """Its tensor, without the steps."""
+        return Tail(f"{self.name}/source", self.tensor)
+
 
 @dataclass(frozen=True)
 class Edits:
@@ -59,5 +77,5 @@ class Edits:
         return tuple(name for tail in self.tails for name in tail.written)
 
     @property
-    def outputs(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys([*self.written, *(tail.checked for tail in self.tails)]))
+    def downloaded(self) -> tuple[str, ...]:
+        return tuple(name for tail in self.tails for name in (*tail.written, *tail.guards))

@@ -12,7 +12,10 @@ from distinfer.program.signature import Signature, TensorSpec
 
 Program = ir.Model
 # Operators whose `axes` attribute became an input, and the opset in which it did.
-_AXES_INPUT_SINCE = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13, "ReduceMean": 18, "ReduceL2": 18}
+_AXES_INPUT_SINCE = {
+    **dict.fromkeys(("Squeeze", "Unsqueeze", "ReduceSum"), 13),
+    **dict.fromkeys(("ReduceMean", "ReduceL1", "ReduceL2", "ReduceMin", "ReduceMax"), 18),
+}
 
 
 def name_of(named: ir.Value | ir.Node) -> str:
@@ -70,7 +73,8 @@ def save(program: Program, folder: Path) -> Path:
 def spec_of(value: ir.Value) -> TensorSpec:
     dtype = value.dtype.numpy().name if value.dtype else None
     shape = None if value.shape is None else tuple(d if isinstance(d, int) and d > 0 else None for d in value.shape)
-    return TensorSpec(name_of(value), dtype, shape, isinstance(value.type, ir.TensorType | None))
+    is_map = (producer := value.producer()) is not None and producer.op_type == "ZipMap"
+    return TensorSpec(name_of(value), dtype, shape, isinstance(value.type, ir.TensorType | None) and not is_map)
 
 
 def signature_of(program: Program) -> Signature:

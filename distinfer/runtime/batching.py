@@ -48,7 +48,7 @@ def token_counts(rows: RowSet, sequences: tuple[str, ...]) -> Index:
 def cut_batches(rows: RowSet, rules: BatchRules) -> Iterator[Index]:
     """The good rows' numbers, one array a batch."""
     good = rows.good()
-    if rules.mode is Mode.SINGLE:
+    if rules.mode is Mode.SINGLE or not len(good):
         yield from good.reshape(-1, 1)
         return
     tokens = token_counts(rows, rules.sequences)

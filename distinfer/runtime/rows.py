@@ -20,6 +20,7 @@ class Padding:
 
     value: bool | int | float | str
     length: int | None = None
+    beside: str | None = None  # the input that it is always as long as
 
 
 class Ragged:

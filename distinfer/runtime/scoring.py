@@ -22,6 +22,9 @@ class Layout:
     shape: tuple[int | None, ...]
     follows: dict[int, str] = field(default_factory=dict)
 
+    def allows(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) == len(self.shape) and all(a in (None, b) for a, b in zip(self.shape, shape, strict=True))
+
 
 @dataclass
 class Outcome(Generic[T]):
@@ -45,12 +48,18 @@ def isolate(work: Callable[[Index], T], index: Index) -> Outcome[T]:
     return outcome
 
 
+def _shown(output: str) -> str:
+    return output.removeprefix("fetch/").rpartition("/")[0]
+
+
 def run_batch(run: Run, rows: RowSet, index: Index, rules: BatchRules) -> dict[str, Array]:
     filled = rules.filled(index)
     outputs = run(rows.batch(filled))
     for name, array in outputs.items():
         if array.shape[:1] != (len(filled),):
-            raise RowFault(f"'{name}' has the shape {list(array.shape)}, not one entry for each of {len(filled)} rows")
+            raise RowFault(
+                f"'{_shown(name)}' has the shape {list(array.shape)}, not one entry for each of {len(filled)} rows"
+            )
     return {name: array[: len(index)] for name, array in outputs.items()}
 
 
@@ -64,8 +73,8 @@ def in_row_order(
         for index, outputs in pieces:
             if outputs[name].shape[1:] != shape:
                 raise JobFailed(
-                    f"'{name}' has the shape {list(outputs[name].shape[1:])} in one row and {list(shape)} in all of "
-                    "the sample; outputs whose length depends on the values are not yet supported"
+                    f"'{_shown(name)}' has the shape {list(outputs[name].shape[1:])} in one row and {list(shape)} "
+                    "in the sample; outputs whose length depends on the values are not yet supported"
                 )
             result[index] = outputs[name]
         return result

@@ -9,7 +9,7 @@ import numpy as np
 from distinfer.errors import Refused
 from distinfer.job.schema import Batch
 from distinfer.runtime.batching import BatchRules, Mode, token_counts
-from distinfer.runtime.reference import Reference, Sample
+from distinfer.runtime.reference import Reference
 from distinfer.runtime.rows import Row, RowSet
 
 if TYPE_CHECKING:
@@ -45,19 +45,19 @@ def batch_rules(
     )
     fitting = _OUTPUT_BYTES // mean_bytes(reference.expected)
     if not tokens:
-        fitting = min(fitting, _BATCH_BYTES[on_gpu] // mean_bytes(reference.rows))
+        fitting = min(fitting, _BATCH_BYTES[on_gpu] // mean_bytes(reference.sample.rows))
     rows = wish.rows or min(_MOST_ROWS[on_gpu], _power_of_two(fitting))
     return BatchRules(reference.mode, max(rows, reference.fewest_rows), reference.fewest_rows, tokens, sequences)
 
 
 def window_rows(reference: Reference, rules: BatchRules, on_gpu: bool) -> int:
     """How many rows are sorted together: enough to keep padding low, within a bound on memory."""
-    fitting = _WINDOW_BYTES // (mean_bytes(reference.rows) + mean_bytes(reference.expected))
+    fitting = _WINDOW_BYTES // (mean_bytes(reference.sample.rows) + mean_bytes(reference.expected))
     rows = max(1, min(fitting, _SORTED_ROWS[on_gpu] if rules.sequences else _MOST_WINDOW_ROWS))
     return rows if rules.tokens else max(1, rows // rules.most_rows) * rules.most_rows
 
 
-def workload(sample: Sample, rules: BatchRules, longest: int | None) -> Workload:
+def workload(reference: Reference, rules: BatchRules, longest: int | None) -> Workload:
     """The batches that will come. `longest` is the limit on a text's tokens, if there is one.
 
     Padded inputs get a family for each band of lengths: one for all would have to hold most rows at most length.
@@ -65,7 +65,8 @@ def workload(sample: Sample, rules: BatchRules, longest: int | None) -> Workload
     from distinfer.analysis.observer import Example
     from distinfer.analysis.shape_ranges import Envelope, Workload
 
-    rows = [row for row in sample.rows if all(array.size for array in row.values())] or sample.rows
+    sample = reference.sample
+    rows = sample.filled
 
     def example(pick: str, length: int, count: int | None = None) -> Example:
         row = {}
@@ -87,8 +88,7 @@ def workload(sample: Sample, rules: BatchRules, longest: int | None) -> Workload
         return Workload([only], typical, example("high", most))
 
     longest = longest or max(_SHORTEST_BUCKET, 2 * _power_of_two(most))
-    # Where padding is not allowed, the model may not take shorter rows than those seen.
-    low = 1 if rules.mode is Mode.PADDED else min(shortest, longest)
+    low = 1 if reference.takes_length(1) else min(shortest, longest)
     smallest, families, high = example("low", low, rules.fewest_rows), [], _SHORTEST_BUCKET
     while low <= longest:
         if (high := min(high, longest)) >= low:

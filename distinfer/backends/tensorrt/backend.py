@@ -7,6 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from distinfer.backends.base import Backend, BackendRefusal, Kernel
@@ -78,21 +79,21 @@ class _Partition:
 
     def open(self, stream: Stream | None) -> Kernel:
         assert stream is not None
-        context = Context(self._engine, stream)
+        context, tried = Context(self._engine, stream), self._engine
 
         def run(arrays: Sequence[Any]) -> Sequence[Any]:
-            nonlocal context
-            engine = self._engine
-            inputs = dict(zip(self._partition.inputs, arrays, strict=True))
+            nonlocal context, tried
+            if tried is not self._engine:
+                stream.wait()
+                with suppress(BackendRefusal):  # with no memory for the wider engine, this lane keeps its own
+                    context = Context(tried := self._engine, stream)
+            engine, inputs = context.engine, dict(zip(self._partition.inputs, arrays, strict=True))
             shapes_given = {name: stream.download([inputs[name]])[0] for name in engine.on_host & inputs.keys()}
             shapes = {name: array.shape for name, array in inputs.items()}
             values = {name: tuple(array.ravel().tolist()) for name, array in shapes_given.items()}
             profile = engine.profile_for(shapes, values)
             if profile is None:
                 return stream.upload(self._run_outside(stream.download(arrays), shapes, values))
-            if context.engine is not engine:
-                stream.wait()
-                context = Context(engine, stream)
             return context.run(profile, inputs | shapes_given)
 
         return run

@@ -37,6 +37,9 @@ LOG = _Log()
 
 @functools.cache
 def runtime() -> Any:
+    # The parser registers the standard plugins, but a worker that finds its engine in the cache never parses.
+    if hasattr(trt, "init_libnvinfer_plugins"):
+        trt.init_libnvinfer_plugins(LOG, "")
     return trt.Runtime(LOG)
 
 

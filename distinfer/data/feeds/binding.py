@@ -47,13 +47,17 @@ class BoundFeeds:
         if other := [name for name, spec in inputs.items() if not spec.is_tensor]:
             raise Refused(f"the input '{other[0]}' is a sequence or a map, which no feed fills", ("model",))
 
+        if exotic := [spec for spec in inputs.values() if np.dtype(spec.dtype).isbuiltin != 1]:
+            raise Refused(f"the input '{exotic[0].name}' is {exotic[0]}, a type that is not yet supported", ("model",))
+
         router = Router(inputs)
         routes = router.route(entries, dataset.columns)
         usual_masks = [name for name in inputs if name in TEXT_ROLES["mask"]]
+        self._makes_masks = pools and not usual_masks
         for number, (entry, route) in enumerate(zip(entries, routes, strict=True)):
             pads = isinstance(entry, TextFeed) or (isinstance(entry, ColumnFeed) and entry.pad is not None)
-            if pads and pools and "mask" not in route and not usual_masks:
-                route["mask"] = TensorSpec(f"job/mask_{number}", "int64", (None, None))
+            if pads and self._makes_masks and "mask" not in route:
+                route["mask"] = _mask_for(route["ids" if isinstance(entry, TextFeed) else "to"].name)
             if pads and "mask" in route:
                 self.masks.append(route["mask"].name)
             self._bind(entry, route, ("feed", number))
@@ -167,7 +171,13 @@ class BoundFeeds:
             if name not in route or route[name].row_shape == ():
                 raise Refused(f"this step fills no input '{name}' to pad; {suggest(name, route)}", (*at, "pad"))
         pad = {name: _scalar(value, route[name], (*at, "pad", name)) for name, value in entry.pad.items()}
-        return PythonRows(columns, Step.find(entry, self._folder, at), tuple(route.values()), pad)
+        masks = {name: _mask_for(name) for name in pad if self._makes_masks}
+        self.masks += [mask.name for mask in masks.values()]
+        return PythonRows(columns, Step.find(entry, self._folder, at), tuple(route.values()), pad, masks)
+
+
+def _mask_for(name: str) -> TensorSpec:
+    return TensorSpec(f"mask of {name}", "int64", (None, None))
 
 
 def _scalar(value: Any, spec: TensorSpec, at: KeyPath) -> Any:

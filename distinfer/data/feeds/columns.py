@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distinfer.data.arrays import is_list, nulls_of, plain, values_of
+from distinfer.data.arrays import is_list, is_text, nulls_of, plain, values_of
 from distinfer.data.feeds.base import Encoder, Feed, Workshop
-from distinfer.data.feeds.conform import conform, converted, padding_for, rows_holding
+from distinfer.data.feeds.conform import add_mask, conform, converted, padding_for, rows_holding, typed_values
 from distinfer.data.reader import Window
 from distinfer.program.signature import TensorSpec
-from distinfer.runtime.rows import Array, Padding, Ragged, RowSet
+from distinfer.runtime.rows import Array, Ragged, RowSet
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,7 @@ class OneColumn(Feed):
             rows.padding[name] = padding_for(self.to, self.pad)
         conform(read_tensors(window.column(self.columns[0]), self.to, self.fill, rows, source), self.to, rows, source)
         for mask in self.masks:
-            lengths = rows.lengths(name)
-            rows.tensors[mask.name] = Ragged(np.ones(lengths.sum(), mask.dtype), lengths[:, np.newaxis])
-            rows.padding[mask.name] = Padding(0, rows.padding[name].length)
+            add_mask(mask, name, rows)
 
 
 def read_tensors(column: pa.Array, spec: TensorSpec, fill: Any, rows: RowSet, source: str) -> Ragged:
@@ -54,10 +52,12 @@ def read_tensors(column: pa.Array, spec: TensorSpec, fill: Any, rows: RowSet, so
         counts, array = np.bincount(owners, lengths, count).astype(np.int64), plain(array.flatten())
 
     shapes = np.stack(axes, axis=1) if axes else np.zeros((count, 0), np.int64)
-    values, starts = values_of(array), np.cumsum(counts) - counts
+    flat = Ragged(values_of(array), counts[:, np.newaxis])
+    values, starts = typed_values(flat, spec, rows, source), flat.starts
+    if is_text(array.type):
+        rows.fail(rows_holding(flat, np.array([isinstance(v, bytes) for v in values])), f"{source} is not valid UTF-8")
     if array.null_count and fill is None:
-        holders = rows_holding(Ragged(values, counts[:, np.newaxis]), nulls_of(array))
-        rows.fail(holders, f"{source} {'holds a null' if axes else 'is null'}")
+        rows.fail(rows_holding(flat, nulls_of(array)), f"{source} {'holds a null' if axes else 'is null'}")
     elif array.null_count:
         values = np.where(nulls_of(array), np.array(fill, spec.dtype), values)
     shapes[shapes.prod(axis=1) != counts] = 0

@@ -12,14 +12,17 @@ from distinfer.runtime.rows import Array, Padding, Ragged, RowSet
 def converted(values: Array, dtype: str | None) -> tuple[Array, Array | None]:
     """Returns the values in that type, and which of them it cannot hold. Rounding a float is no loss."""
     target = np.dtype(dtype or values.dtype)
-    if values.dtype == target:
-        return values, None
+    if values.dtype == target or target.kind == "O":
+        return values.astype(target, copy=False), None
+    if values.dtype.kind == "O" and target.kind in "iu":  # decimals, which a float would round
+        limits = np.iinfo(target)
+        lost = np.array([not limits.min <= value <= limits.max or value != int(value) for value in values], bool)
+        return np.where(lost, 0, values).astype(target), lost
+    values = values.astype(np.float64) if values.dtype.kind == "O" else values
     with np.errstate(over="ignore", invalid="ignore"):
         result = values.astype(target)
     if target.kind in "iub":
         lost = (result != values) | ((result < 0) != (values < 0))
-    elif target.kind == "O":
-        return result, None
     else:
         lost = np.isinf(result) & ~np.isinf(values)
     return result, lost if lost.any() else None
@@ -34,11 +37,22 @@ def padding_for(spec: TensorSpec, value: Any) -> Padding:
     return Padding(value, spec.row_shape[0] if spec.row_shape else None)
 
 
-def conform(ragged: Ragged, spec: TensorSpec, rows: RowSet, source: str) -> None:
-    """Adds the input to `rows`, as a plain array where the model leaves a row no choice of shape."""
+def add_mask(mask: TensorSpec, padded: str, rows: RowSet) -> None:
+    lengths = rows.lengths(padded)
+    rows.tensors[mask.name] = Ragged(np.ones(lengths.sum(), mask.dtype), lengths[:, np.newaxis])
+    rows.padding[mask.name] = Padding(0, rows.padding[padded].length, padded)
+
+
+def typed_values(ragged: Ragged, spec: TensorSpec, rows: RowSet, source: str) -> Array:
     values, lost = converted(ragged.values, spec.dtype)
     if lost is not None:
         rows.fail(rows_holding(ragged, lost), f"{source} has a value that {spec.dtype} cannot hold")
+    return values
+
+
+def conform(ragged: Ragged, spec: TensorSpec, rows: RowSet, source: str) -> None:
+    """Adds the input to `rows`, as a plain array where the model leaves a row no choice of shape."""
+    values = typed_values(ragged, spec, rows, source)
     wanted, padding = spec.row_shape, rows.padding.get(spec.name)
     if wanted is None:
         rows.tensors[spec.name] = Ragged(values, ragged.shapes, ragged.starts)
@@ -49,7 +63,9 @@ def conform(ragged: Ragged, spec: TensorSpec, rows: RowSet, source: str) -> None
     if padding and padding.length:
         fits &= shapes[:, 0] <= padding.length
     for row in np.flatnonzero(~fits).tolist():
-        rows.fail([row], f"{source} has the shape {ragged.shapes[row].tolist()}, but '{spec.name}' is {spec}")
+        rows.fail(
+            [row], f"{source} has the shape {ragged.shapes[row].tolist()}, but '{spec.name}' is {spec}, rows first"
+        )
     if None in free:
         rows.tensors[spec.name] = Ragged(values, shapes * fits[:, np.newaxis], ragged.starts)
     elif fits.all():

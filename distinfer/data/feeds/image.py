@@ -1,6 +1,5 @@
 """Feeds images: decodes, resizes and crops them on the cores. The graph does the rest, so only bytes are uploaded."""
 
-import errno
 import io
 import math
 import os
@@ -17,6 +16,7 @@ from distinfer.data.arrays import plain
 from distinfer.data.feeds.base import Encoder, Feed, Workshop
 from distinfer.data.feeds.image_settings import ImageSettings
 from distinfer.data.reader import Window
+from distinfer.data.steps import is_about_the_path
 from distinfer.errors import JobFailed, RowFault, one_line
 from distinfer.job.feed import Resize
 from distinfer.runtime.rows import Array, Ragged, RowSet
@@ -24,7 +24,6 @@ from distinfer.runtime.rows import Array, Ragged, RowSet
 _MOST_PIXELS = 80_000_000
 # Raster formats only: Pillow hands some others, such as EPS, to another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
-_BAD_PATH = (errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG)
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,10 @@ class Images(Feed):
     def _prepared(self, image: Image.Image) -> Array:
         settings = self.settings
         mode = "L" if settings.channels == "gray" else "RGB"
+        if image.mode.startswith("I;16"):  # Pillow would clip it to white
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        elif image.mode in ("I", "F"):
+            raise RowFault("has 32 bits a pixel, whose range is not known")
         image = image if image.mode == mode else image.convert(mode)
         if settings.resize:
             image = _resized(image, settings.resize, settings.resample)
@@ -88,7 +91,7 @@ def _bytes_of(cell: Any, folder: str) -> bytes:
     except ValueError:
         raise RowFault("has a path with a null byte") from None
     except OSError as error:
-        if error.errno in _BAD_PATH:
+        if is_about_the_path(error):
             raise RowFault(f"cannot be read: {error.strerror}: {one_line(cell, 200)}") from None
         raise JobFailed(f"cannot read the image {error.filename}: {error.strerror}") from None
 

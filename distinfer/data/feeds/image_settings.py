@@ -34,7 +34,12 @@ def settle(entry: ImageFeed, config: dict[str, Any], spec: TensorSpec, at: KeyPa
     if depth not in (None, count):
         raise Refused(f"'{spec.name}' is {spec}, but {channels} images have {count} channels", at)
 
-    resize, crop = _geometry(config)
+    try:
+        resize, crop = _geometry(config)
+        named = entry.resample or config.get("resample", "bilinear")
+        resample = _RESAMPLING.index(named if isinstance(named, str) else _RESAMPLING[named])
+    except (ValueError, TypeError, LookupError):
+        raise Refused("the size or 'resample' in the model's preprocessor_config.json is not understood", at) from None
     # The config's crop belongs with its own resize, and need not suit the job's.
     resize, crop = entry.resize or resize, entry.crop or (None if entry.resize and entry.resize.size else crop)
     if resize is None and crop is None and required[0] and required[1]:
@@ -42,7 +47,6 @@ def settle(entry: ImageFeed, config: dict[str, Any], spec: TensorSpec, at: KeyPa
     final = crop or (resize.size if resize else None)
     if final and any(need not in (None, size) for need, size in zip(required, final, strict=True)):
         raise Refused(f"images come out {final[0]} high and {final[1]} wide, but '{spec.name}' is {spec}", at)
-    resample = _RESAMPLING.index(entry.resample) if entry.resample else config.get("resample", 2)
     return ImageSettings(resize, crop, resample, channels, required), _pixels(
         entry, config, spec, count, channels_first, at
     )

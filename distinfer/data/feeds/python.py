@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from distinfer.cache import FileSet
 from distinfer.data.feeds.base import Encoder, Feed, Workshop
-from distinfer.data.feeds.conform import conform, padding_for
+from distinfer.data.feeds.conform import add_mask, conform, padding_for
 from distinfer.data.reader import Window
 from distinfer.data.steps import Step
 from distinfer.errors import JobFailed, RowFault, listing, one_line
@@ -26,6 +26,7 @@ class PythonRows(Feed):
     step: Step
     to: tuple[TensorSpec, ...]
     pad: dict[str, Any]
+    masks: dict[str, TensorSpec]  # that pooling needs, by the input that each marks
 
     @property
     def files(self) -> tuple[FileSet, ...]:
@@ -49,6 +50,8 @@ class PythonRows(Feed):
             if outcome.pieces:
                 pieces = [(index, tensors[spec.name]) for index, tensors in outcome.pieces]
                 conform(self._joined(pieces, rows.count), spec, rows, f"'{spec.name}' from {self.step.name}")
+                if spec.name in self.masks:
+                    add_mask(self.masks[spec.name], spec.name, rows)
 
     def _tensors(self, result: Any, count: int) -> dict[str, Ragged]:
         names = [spec.name for spec in self.to]

@@ -59,6 +59,10 @@ class Text(Feed):
 
         pad_token = settings.get("pad_token")
         pad_id = tokenizer.token_to_id(pad_token) if isinstance(pad_token, str) else None
+        if folder is not model:
+            model.consulted |= {
+                f"{name} for feed {at[-1]}": found for name, found in folder.consulted.items() if name != _FILE
+            }
         return cls(
             columns=entry.text,
             to=to,
@@ -127,7 +131,7 @@ class Text(Feed):
                 values = np.concatenate([np.from_dlpack(encoding.type_ids_dlpack) for encoding in encodings])
             rows.tensors[spec.name] = Ragged(values.astype(spec.dtype, copy=False), lengths[:, np.newaxis])
             rows.padding[spec.name] = Padding(
-                self.pad_id if role == "ids" else 0, (self.to["ids"].row_shape or [None])[0]
+                self.pad_id if role == "ids" else 0, (self.to["ids"].row_shape or [None])[0], self.to["ids"].name
             )
 
 

@@ -12,6 +12,8 @@ import pyarrow.parquet as pq
 import pydantic_core
 
 from distinfer.data.arrays import element_type, is_text
+from distinfer.data.column_types import map_type
+from distinfer.errors import JobFailed, one_line
 from distinfer.job.schema import Output
 
 Write = Callable[[pa.Table], None]
@@ -74,15 +76,22 @@ def _arrow(file: IO[bytes], codec: str, schema: pa.Schema) -> Iterator[Write]:
 
 @contextmanager
 def _jsonl(file: IO[bytes], codec: str, schema: pa.Schema) -> Iterator[Write]:
-    # Python's own types would lose nanoseconds.
-    timed = [
-        f.with_type(pa.string()) if pa.types.is_timestamp(f.type) or pa.types.is_time(f.type) else f for f in schema
-    ]
+    # Python's own types would lose nanoseconds, and end with the year 9999.
+    as_text = pa.schema(
+        [
+            field.with_type(map_type(field.type, lambda t: pa.string() if pa.types.is_temporal(t) else t))
+            for field in schema
+        ]
+    )
 
     def write(table: pa.Table) -> None:
-        for batch in table.cast(pa.schema(timed)).to_batches(1024):
-            lines = (pydantic_core.to_json(row, bytes_mode="base64", inf_nan_mode="null") for row in batch.to_pylist())
-            stream.write(b"\n".join([*lines, b""]))
+        try:
+            for batch in table.cast(as_text).to_batches(1024):
+                rows = batch.to_pylist()
+                lines = [pydantic_core.to_json(row, bytes_mode="base64", inf_nan_mode="null") for row in rows]
+                stream.write(b"\n".join([*lines, b""]))
+        except (ValueError, pa.ArrowNotImplementedError) as error:
+            raise JobFailed(f"JSON cannot hold a kept value: {one_line(error)}; use Parquet", ("output",)) from None
 
     with pa.output_stream(file, compression=None if codec == "none" else codec) as stream:
         yield write
