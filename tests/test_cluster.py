@@ -30,8 +30,7 @@ def note_host(tensors, batch, folder):
 def cluster(tmp_path_factory):
     made = hosts.Hosts(tmp_path_factory.mktemp("hosts"), 3)
     try:
-        made.start(0)
-        made.start(1)
+        made.start(0, 1)
         yield made
     finally:
         made.close()

@@ -69,6 +69,7 @@ class Hosts:
         return self.folder / f"cache{number}"
 
     def start(self, *numbers):
+        """One after the other, since they share the folder in which Ray numbers its sockets."""
         for number in numbers:
             role = ["worker", f"{HEAD}:6379"] if number else ["head", f"--temp-dir={self.ray_folder}"]
             options = [
@@ -79,7 +80,6 @@ class Hosts:
             ]
             with open(self.folder / f"log{number}", "w") as log:
                 self.nodes[number] = self.popen(number, START, *role, *options, "--block", stdout=log, stderr=log)
-        for number in numbers:
             log = self.folder / f"log{number}"
             wait_until(lambda: "Ray runtime started" in log.read_text() or self.nodes[number].poll() is not None)  # noqa: B023
             assert self.nodes[number].poll() is None, log.read_text()
