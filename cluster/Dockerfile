@@ -1,5 +1,5 @@
 # An image for the head and the workers. Not tested: it has not been built.
-#   docker build -f cluster/Dockerfile -t distinfer .
+#   docker build -f cluster/Dockerfile -t distinfer:0.1.0 .
 # CUDA's libraries come as wheels, so a node needs only NVIDIA's driver and container toolkit.
 FROM python:3.12-slim
 

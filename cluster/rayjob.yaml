@@ -1,6 +1,5 @@
 # One job on a cluster of its own, through KubeRay. Not tested on Kubernetes; only the job inside it is validated.
-# It needs the image from cluster/Dockerfile, a ReadWriteMany claim `distinfer-data` that holds the input, and a token:
-#   kubectl create secret generic distinfer-token --from-literal=token="$(openssl rand -hex 32)"
+# It needs the image from cluster/Dockerfile, and a ReadWriteMany claim `distinfer-data` that holds the input.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -25,26 +24,16 @@ spec:
   entrypoint: distinfer submit /job/job.yaml
   shutdownAfterJobFinishes: true
   backoffLimit: 2  # another try resumes the job
-  submitterPodTemplate:
-    spec:
-      restartPolicy: Never
-      containers:
-        - name: submitter
-          image: &image distinfer:latest
-          env: &token
-            - {name: RAY_AUTH_MODE, value: token}
-            - name: RAY_AUTH_TOKEN
-              valueFrom: {secretKeyRef: {name: distinfer-token, key: token}}
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions: {mode: token}
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}  # the head only drives
       template:
         spec:
           containers:
             - name: head
-              image: *image
-              env: *token
+              image: distinfer:0.1.0
               resources:
                 limits: {cpu: "2", memory: 8Gi}
               volumeMounts:
@@ -61,8 +50,7 @@ spec:
           spec:
             containers:
               - name: worker
-                image: *image
-                env: *token
+                image: distinfer:0.1.0
                 resources:
                   limits: {cpu: "16", memory: 64Gi, nvidia.com/gpu: "1"}
                 volumeMounts:

@@ -112,6 +112,20 @@ def test_pipeline_across_nodes_survives_a_killed_node(cluster, job, work):
 
 
 @needs_hosts
+def test_node_that_joins_without_the_storage_is_left_out(cluster, job, work):
+    cluster.kill(1)
+    process = submit(cluster, job)
+    wait_until(lambda: job.parts() or process.poll() is not None)
+    cluster.also_hidden = [work.input]
+    cluster.start(1)
+    cluster.also_hidden = []
+    assert any("a replica is left out: the node host1 cannot read" in line for line in process.stderr)
+    (work / "hurry").touch()
+    assert finished(process)["restarts"] == 0
+    assert_every_row_once(job)
+
+
+@needs_hosts
 def test_nodes_join_and_the_job_survives_a_killed_node_and_a_cut_link(cluster, job, work):
     cluster.kill(1)
     process = submit(cluster, job)

@@ -1,6 +1,7 @@
 """Split models through NCCL, with all ranks sharing one GPU. The stand-in runs them as threads."""
 
 import signal
+import weakref
 
 import numpy as np
 import pytest
@@ -60,3 +61,33 @@ def test_killed_rank(work, mlp, split):
     from tests.test_ranks_on_ray import survives
 
     survives(work, mlp, signal.SIGKILL, {split: 2, "share_gpu": True}, device="gpu")
+
+
+def test_waiting_in_mid_batch_keeps_received_buffers(stand_in):
+    from distinfer.backends.cuda import Stream
+
+    stream = Stream()
+    stream.keep([buffer := stream.empty([4], np.float32)])
+    alive = weakref.ref(buffer)
+    del buffer
+    stream.download([stream.empty([1], np.float32)])
+    assert alive() is not None
+    stream.mark()()
+    assert alive() is None
+
+
+def test_row_that_only_one_rank_rejects_before_a_reduction(ranks, work):
+    inputs = "(float[N, 4] x, int64[N, 4] i) => (float[N, 4] y)"
+    first = f"{inputs} {{ a = Neg(x)  y = distinfer.AllReduce(a) }}"
+    second = f"{inputs} {{ a = GatherElements<axis = 1>(x, i)  b = Add(a, a)  y = distinfer.AllReduce(b) }}"
+    x, options = random_inputs(9)["x"], {"partition": {"exclude_ops": ["GatherElements"]}, "max_failed": 0.2}
+    table = {"x": x.tolist(), "i": [[0, 1, 2, 9 if row == 7 else 3] for row in range(9)]}
+    model = rank_programs.write(work / "model", {0: (0, 1)}, first, second)
+    result = work.score(model, table, device="gpu", parallel={"share_gpu": True}, **options)
+    assert_close(result["y"].drop_null(), np.delete(x, 7, 0))
+
+
+def test_reduce_scatter_of_rows_that_do_not_divide(ranks, work):
+    x, model = random_inputs(9)["x"], rank_programs.scattering_rows(work / "model")
+    result = work.score(model, {"x": x.tolist()}, device="gpu", parallel={"share_gpu": True}, batch={"rows": 4})
+    assert_close(result["y"], -2 * x)

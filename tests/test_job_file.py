@@ -3,6 +3,7 @@
 import pytest
 
 import distinfer
+from distinfer.job import yaml_file
 from distinfer.job.source import JobSource
 from tests.support import data
 
@@ -159,3 +160,8 @@ def test_job_is_checked_against_model_and_data(work, encoder, rest, message):
 def test_job_as_a_mapping(work, mlp):
     data.write(work.input, {"x": [[0.0] * 32]})
     assert distinfer.submit({"model": mlp, "input": work.input, "output": work.output}).rows == 1
+
+
+def test_values_survive_being_written_for_another_machine():
+    values = {"text": ["1e3", "007", "null", "größe 🙂\n"], "numbers": (1e-5, float("-inf"), 3, True, None)}
+    assert yaml_file.parse(yaml_file.dump(values))[0] == {**values, "numbers": list(values["numbers"])}

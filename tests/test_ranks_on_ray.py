@@ -95,9 +95,10 @@ def test_rank_that_is_lost_inside_a_collective(work, mlp, harm):
     survives(work, mlp, harm, {"tensor": 2, "deadline": 3})
 
 
-def test_cluster_that_has_no_room_in_time(work, address, mlp):
+def test_cluster_whose_cores_others_hold(work, address, mlp):
     with joined_ray(address):
-        ray.get(ray.util.placement_group([{"CPU": 2}]).ready())
+        ray.get(ray.util.placement_group([{"CPU": 1}]).ready())
+        assert len(work.score(mlp, data.features(1), feed=FEATURES, parallel={"replicas": 1})) == 1
+        ray.get(ray.util.placement_group([{"CPU": 1}]).ready())
         with pytest.raises(distinfer.TryLater, match="no room for a replica in 1 s"):
-            work.score(mlp, data.features(1), feed=FEATURES, parallel={"wait": 1})
-    assert not work.output.exists()
+            work.score(mlp, feed=FEATURES, parallel={"wait": 1})

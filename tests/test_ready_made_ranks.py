@@ -90,3 +90,22 @@ def test_folder_that_lacks_a_rank_or_is_split_again(work):
     shutil.rmtree(work / "model/rank_1")
     with pytest.raises(distinfer.Refused, match="has rank_3 but no rank_1"):
         work.submit()
+
+
+def test_reduce_scatter_of_rows_that_do_not_divide(work):
+    assert_close(
+        work.score(rank_programs.scattering_rows(work / "model"), {"x": X.tolist()}, batch={"rows": 29})["y"], -2 * X
+    )
+
+
+def test_constant_that_is_sent(work):
+    first = "(float[4] k) => () { \n = distinfer.Send<peer = 1>(k) }"
+    second = "(float[N, 4] x) => (float[N, 4] y) { k = distinfer.Recv<peer = 0>()  y = Add(x, k) }"
+    model = rank_programs.write(work / "model", PAIR, first, second)
+    assert_close(work.score(model, {"x": X.tolist()}, feed=[{"value": 2, "to": "k"}])["y"], X + 2)
+
+
+def test_output_of_one_rank_is_no_input_of_another(work):
+    graphs = (f"(float[N] {a}) => (float[N] {b}) {{ {b} = Neg({a}) }}" for a, b in ("xh", "hy"))
+    with pytest.raises(distinfer.Refused, match="'h' is one rank's output and another's input"):
+        work.score(rank_programs.write(work / "model", PAIR, *graphs), {"x": [1.0]})

@@ -3,6 +3,7 @@
 import random
 import threading
 import time
+from concurrent.futures import Future
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ import pytest
 
 import distinfer
 from distinfer.cache import Cache
+from distinfer.fleet.futures import in_thread
 from distinfer.runtime.predictor import Predictor
 from tests.support import data, models, rank_programs, reference
 from tests.support.jobs import EMBED, FEATURES, assert_close
@@ -214,3 +216,52 @@ def test_rank_that_answers_but_is_stuck_is_restarted(work, mlp, monkeypatch):
     released.set()
     assert_close(result["score"], reference.tabular(mlp, table))
     assert "it scored no row for" in work.summary.notes[0]
+
+
+def test_tokenised_rows_as_long_as_the_model_takes(work, encoder):
+    rows = [models.token_inputs(" ".join((data.WORDS * 2)[:length])) for length in (62, 5, 30)]
+    table = {name: [row[name][0] for row in rows] for name in rows[0]}
+    feed = [{"column": name, "pad": 0} for name in table]
+    result = work.score(encoder, table, feed=feed, fetch=EMBED["fetch"], parallel={"pipeline": 2})
+    assert_close(result["embedding"], reference.embeddings(encoder, rows))
+
+
+def test_weights_that_are_dequantised_up_front_go_with_their_layers(work):
+    unpack = "".join(f"w{n} = DequantizeLinear(q{n}, scale)  " for n in range(4))
+    layers = "".join(f"m{n} = MatMul(h{n}, w{n})  h{n + 1} = Tanh(m{n})  " for n in range(4))
+    weights = {f"q{n}": np.full((64, 64), n + 1, np.int8) for n in range(4)}
+    graph = f"(float[N, 64] h0) => (float[N, 64] h4) {{ {unpack}{layers} }}"
+    work.define(
+        models.from_text(work / "m.onnx", graph, scale=np.float32(0.01), **weights), {"h0": np.eye(64).tolist()}
+    )
+    assert [rank.weight_bytes // 4096 for rank in planned(work, "parallel.pipeline=4").ranks] == [1] * 4
+
+
+@pytest.mark.parametrize("pipeline", [1, 2])
+def test_output_that_is_a_constant(work, pipeline):
+    graph = "(float[1, 2] x) => (float[1, 2] y, float[1, 2] z) { a = Neg(x)  y = Abs(a)  z = Identity(w) }"
+    model = models.from_text(work / "m.onnx", graph, w=np.float32([[7, 8]]))
+    (row,) = work.score(model, {"x": [[1, 2]]}, parallel={"pipeline": pipeline}).to_pylist()
+    assert (row["y"], row["z"]) == ([1, 2], [7, 8])
+
+
+def test_lost_node_with_many_idle_replicas_costs_the_last_shard_one_attempt(work, mlp, threads):
+    replicas, launch, silence = [], threads.launch, threading.Event()
+
+    def launch_on_two_nodes(slot):
+        replicas.append(replica := launch(slot))
+        call, on_doomed_node = replica.call, len(replicas) <= 6
+
+        def call_unless_cut(rank, method, *arguments):
+            if method == "open" and not on_doomed_node:  # the healthy node comes a little later
+                return in_thread(lambda: time.sleep(2) or call(rank, method, *arguments).result())
+            if method == "score" and on_doomed_node:
+                return in_thread(lambda: time.sleep(1) or silence.set() or threading.Event().wait())
+            return Future() if on_doomed_node and silence.is_set() else call(rank, method, *arguments)
+
+        replica.call = call_unless_cut
+        return replica
+
+    threads.launch = launch_on_two_nodes
+    result = work.score(mlp, data.features(5), feed=FEATURES, parallel={"replicas": 7, "deadline": 2})
+    assert (len(result), work.summary.restarts) == (5, 6)

@@ -14,7 +14,7 @@ from distinfer.analysis.pipeline import Cutter
 from distinfer.analysis.precision import to_fp16
 from distinfer.analysis.rank_work import RankWork, as_given, in_stages
 from distinfer.analysis.shape_ranges import Workload, input_profile
-from distinfer.analysis.simplify import remove_unused, simplify
+from distinfer.analysis.simplify import place_weights, remove_unused, simplify
 from distinfer.cache import Cache
 from distinfer.errors import DistinferError, Refused, RowFault, one_line
 from distinfer.job.schema import Partitioning
@@ -54,7 +54,7 @@ class Analysis:
         passes["infer shapes"] = infer_shapes
         if self.precision == "fp16":
             passes["fp16"] = to_fp16
-        return passes
+        return passes | {"place weights": place_weights}
 
     def plan(self, loaded: Sequence[Program]) -> Plan:
         """`loaded` is the model, or its ready-made program for each rank."""
@@ -83,6 +83,7 @@ class Analysis:
         return Plan(
             ranks=tuple(ranks),
             rings=self.topology.rings,
+            ready_made=ready_made,
             passes=tuple(PassReport(name, count) for name, count in changes.items()),
             profiles=tuple(map(input_profile, envelopes)),
             notes=tuple(dict.fromkeys(notes)),

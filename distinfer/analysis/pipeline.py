@@ -71,7 +71,10 @@ class Cutter:
 
     def _too_large(self, count: int, limit: float) -> Refused:
         stages, at = self._stages(self._candidates()), ("parallel",)
-        least = [_best_path(stages.memory, n, np.maximum)[0] for n in range(1, min(_MOST_STAGES, len(stages.places)))]
+        least = [
+            _best_path(stages.memory, n, np.maximum)[0]
+            for n in range(1, min(max(_MOST_STAGES, count + 1), len(stages.places)))
+        ]
         cause = (
             f"a rank has {_size(limit)}, and with {count} stage{'s' * (count > 1)} one needs {_size(least[count - 1])}"
         )

@@ -1,6 +1,5 @@
 """Starts a job that outlives this machine."""
 
-import json
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -12,12 +11,14 @@ from distinfer.api.events import Observer
 from distinfer.data.steps import Step
 from distinfer.errors import Refused
 from distinfer.fleet.cluster import named_address
+from distinfer.job import yaml_file
 from distinfer.job.feed import PythonStep, TextFeed
+from distinfer.job.schema import Job
 from distinfer.job.source import JobLike, JobSource
-from distinfer.models.folder import SIDE_FILES
-from distinfer.models.locate import locate_model
+from distinfer.models.folder import SIDE_FILES, ModelFolder
+from distinfer.models.locate import locate_model, locate_tokenizer
 
-_MOST_UPLOAD_BYTES = 450 << 20  # Ray takes 500 MiB
+_MOST_UPLOAD_BYTES = 90 << 20  # the job API takes 100 MiB in all
 _OWN = "distinfer-files"  # no module can have this name, so it hides none of the user's
 
 
@@ -46,43 +47,45 @@ def detach(
 
 
 def _pack(source: JobSource, folder: Path, observer: Observer) -> None:
+    """Writes the job as the head will run it: with the paths of its copies, and absolute ones for the data."""
     job, values = source.job, dict(source.values)
+    values |= {"input": job.input.model_dump(), "output": job.output.model_dump(), "cluster": "auto"}
+    values["model"] = _pack_model(job, folder, observer)
+    if job.parallel.rings:
+        rings = f"{_copy({'rings.csv': job.parallel.rings}, folder, _OWN)}/rings.csv"
+        values["parallel"] = {**values["parallel"], "rings": rings}
+    values["feed"] = [entry.model_dump(exclude_unset=True, exclude_none=True) for entry in job.feed]
+    for number, entry in enumerate(job.feed):
+        if isinstance(entry, TextFeed) and entry.tokenizer and Path(entry.tokenizer).exists():
+            path, beside = locate_tokenizer(entry.tokenizer, ("feed", number, "tokenizer"))
+            files = _side_files(beside) | ({"tokenizer.json": path} if path else {})
+            values["feed"][number]["tokenizer"] = _copy(files, folder, f"{_OWN}/tokenizer_{number}")
+    for key, entries in (("feed", dict(enumerate(job.feed))), ("fetch", job.fetch or {})):
+        for name, step in entries.items():
+            if isinstance(step, PythonStep):
+                _copy(Step.find(step, source.folder, (key, name)).files.paths, folder, "")
+    (folder / "job.yaml").write_text(yaml_file.dump(values), "utf-8")
 
-    def copy(files: Mapping[str, str | Path], target: str = "") -> str:
-        for name, path in files.items():
-            (folder / target / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, folder / target / name)
-        return target
 
-    model = job.model.model_dump(exclude_none=True)
+def _pack_model(job: Job, folder: Path, observer: Observer) -> dict[str, Any]:
     if Path(job.model.path).exists():
         located = locate_model(job.model, job.parallel.rings)
-        files = {name: str(side) for name in SIDE_FILES if (side := located.folder.find(name))} | located.files.paths
-        if sum(Path(path).stat().st_size for path in files.values()) <= _MOST_UPLOAD_BYTES:
-            model = {"path": copy(files, f"{_OWN}/model")}
-        else:
-            observer.note(f"the model is too large to send along, so the head must have it at {job.model.path}")
-    values |= {"model": model, "input": job.input.model_dump(), "output": job.output.model_dump(), "cluster": "auto"}
-    if job.parallel.rings:
-        rings = (
-            f"{copy({'rings.csv': job.parallel.rings}, _OWN)}/rings.csv"
-            if Path(job.parallel.rings).exists()
-            else job.parallel.rings
-        )
-        values["parallel"] = {**values["parallel"], "rings": rings}
+        files = _side_files(located.folder) | {name: Path(path) for name, path in located.files.paths.items()}
+        if sum(path.stat().st_size for path in files.values()) <= _MOST_UPLOAD_BYTES:
+            return {"path": _copy(files, folder, f"{_OWN}/model")}
+        observer.note(f"the model is too large to send along, so the head must have it at {job.model.path}")
+    return job.model.model_dump()
 
-    feeds: list[Any] = [entry.model_dump(exclude_unset=True, exclude_none=True) for entry in job.feed]
-    for number, entry in enumerate(job.feed):
-        if isinstance(entry, TextFeed) and entry.tokenizer and (path := Path(entry.tokenizer)).exists():
-            beside = path if path.is_dir() else path.parent
-            found = {name: beside / name for name in SIDE_FILES if (beside / name).is_file()}
-            feeds[number]["tokenizer"] = copy(
-                found | ({} if path.is_dir() else {"tokenizer.json": path}), f"{_OWN}/tokenizer_{number}"
-            )
-    steps = [(("feed", n), entry) for n, entry in enumerate(job.feed)] + [
-        (("fetch", n), e) for n, e in (job.fetch or {}).items()
-    ]
-    for at, step in steps:
-        if isinstance(step, PythonStep):
-            copy(Step.find(step, source.folder, at).files.paths)
-    (folder / "job.yaml").write_text(json.dumps(values | {"feed": feeds}, indent=1, ensure_ascii=False), "utf-8")
+
+def _side_files(folder: ModelFolder) -> dict[str, Path]:
+    return {name: path for name in SIDE_FILES if (path := folder.find(name))}
+
+
+def _copy(files: Mapping[str, str | Path], folder: Path, target: str) -> str:
+    for name, path in files.items():
+        (folder / target / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            shutil.copyfile(path, folder / target / name)
+        except OSError as error:
+            raise Refused(f"cannot send {path} along: {error.strerror}") from None
+    return target

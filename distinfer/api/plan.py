@@ -12,8 +12,10 @@ from distinfer.data.output.folder import OutputFolder
 from distinfer.errors import JobFailed, Lost, Refused, TryLater
 from distinfer.fleet.cluster import open_launcher
 from distinfer.fleet.depot import Depot
+from distinfer.fleet.futures import in_thread
 from distinfer.fleet.launcher import call_all
 from distinfer.fleet.outfitter import Outfitter, variants
+from distinfer.fleet.watch import LONGEST_START
 from distinfer.job.source import JobLike, JobSource
 from distinfer.program.plan import Plan
 from distinfer.runtime.batching import BatchRules
@@ -62,9 +64,10 @@ def _plan(resolved: Resolved, observer: Observer) -> JobPlan:
         outfitter = Outfitter(order, dataset.files, Depot(Cache(), resources), observer.status)
         try:
             hosts = call_all(leader, "open", order).result(job.parallel.wait)
-            draft = outfitter.draft(leader, hosts, variants(job, launcher.on_gpu)[0])
+            drafting = in_thread(outfitter.draft, leader, hosts, variants(job, launcher.on_gpu)[0])
+            draft = drafting.result(LONGEST_START * job.parallel.deadline)
         except TimeoutError:
-            raise TryLater(f"the cluster had no room for a worker in {job.parallel.wait:g} s") from None
+            raise TryLater("no worker found room and made the plan in time") from None
         except Lost as lost:
             raise JobFailed(f"the worker was lost while planning: {lost}") from None
     shards, waiting = resolved.backlog.cut(resolved.shard_rows(launcher.on_gpu))

@@ -84,7 +84,8 @@ class Stream:
         return wait
 
     def wait(self) -> None:
-        self.mark()()
+        """Keeps all buffers, since work that is queued later may read them."""
+        self._event().synchronize()
 
     def _event(self) -> Any:
         # A blocking event puts its waiter to sleep, which leaves the core to the tokenizer.

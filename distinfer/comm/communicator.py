@@ -24,6 +24,8 @@ class Communicator(ABC):
     def __init__(self, ring: int, members: Sequence[int], post: Post) -> None:
         self._name, self._members, self._post = (type(self).__name__, ring), members, post
         self.position, self.size = members.index(post.rank), len(members)
+        # Whether a reduction that needs no message has one all the same, so that a lone fault cannot hang it.
+        self.confirms = True
         self._turns: Counter[int] = Counter()  # collectives so far with each other member
 
     @abstractmethod
@@ -40,6 +42,11 @@ class Communicator(ABC):
             raise fault
         return heard
 
+    def share_of(self, length: int) -> slice:
+        """This rank's part of a reduce-scatter. The last ranks get less where the length does not divide."""
+        share = -(-length // self.size)
+        return slice(share * self.position, share * (self.position + 1))
+
     def take_turn(self, step: Collective) -> list[int]:
         """Counts a collective, even one that needs no message, so that no message is ever taken for another's."""
         partners = [step.peer] if step.is_pairwise else list(range(self.size))
@@ -54,7 +61,6 @@ class Communicator(ABC):
         return [self._post.receive((self._name, other, self._turns[other])) for other in senders]
 
 
-def split_evenly(length: int, parts: int) -> int:
-    if length % parts:
-        raise RowFault(f"a reduce-scatter cannot share an axis of {length} among {parts} ranks")
-    return length // parts
+def require_one_shape(shapes: Sequence[tuple[int, ...]]) -> None:
+    if len(set(shapes)) > 1:
+        raise RowFault(f"the ranks reduce tensors of the shapes {[list(shape) for shape in shapes]}")

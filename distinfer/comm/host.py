@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from distinfer.comm.communicator import Communicator, split_evenly
-from distinfer.errors import RowFault
+from distinfer.comm.communicator import Communicator, require_one_shape
 from distinfer.program.plan import Collective
 
 if TYPE_CHECKING:
@@ -27,11 +26,10 @@ class HostCommunicator(Communicator):
         parts = [message[0] for message in heard]
         if step.kind == "all_gather":
             return [np.concatenate(parts, step.axis)]
-        if len({part.shape for part in parts}) > 1:
-            raise RowFault(f"the ranks reduce tensors of the shapes {[list(part.shape) for part in parts]}")
+        require_one_shape([part.shape for part in parts])
         # In the ring's order, so that every rank gets the very same bits.
         total = np.asarray(functools.reduce(_REDUCTIONS[step.op], parts))
         if step.kind == "all_reduce":
             return [total]
-        share = split_evenly(total.shape[step.axis], self.size)
-        return [total.take(np.arange(share) + share * self.position, step.axis)]
+        length = total.shape[step.axis]
+        return [total.take(np.arange(length)[self.share_of(length)], step.axis)]

@@ -6,7 +6,7 @@ from typing import Any
 import cupy
 
 from distinfer.backends.cuda import Stream
-from distinfer.comm.communicator import Communicator, split_evenly
+from distinfer.comm.communicator import Communicator, require_one_shape
 from distinfer.comm.post import Post
 from distinfer.errors import Refused
 from distinfer.program.plan import Collective
@@ -75,16 +75,23 @@ class NcclCommunicator(Communicator):
 
     def _reduce(self, step: Collective, array: Any, stream: Stream) -> Any:
         """On the compute stream, which has nothing to do without the result."""
-        self.take_turn(step)
+        if self.confirms:
+            require_one_shape(self.exchange(step, array.shape))
+        else:
+            self.take_turn(step)
         if array.dtype.name not in _TYPES:
             raise Refused(f"NCCL cannot reduce {array.dtype.name}", ("model",))
         kind, op = getattr(self._nccl, _TYPES[array.dtype.name]), getattr(self._nccl, f"NCCL_{step.op.upper()}")
-        if step.kind == "all_reduce":
-            reduce, result = self._native.allReduce, stream.empty(array.shape, array.dtype)
+        scatters = step.kind == "reduce_scatter"
+        array = cupy.ascontiguousarray(cupy.moveaxis(array, step.axis, 0)) if scatters else array
+        if evenly := scatters and array.shape[0] % self.size == 0:
+            reduce, shape = self._native.reduceScatter, (array.shape[0] // self.size, *array.shape[1:])
         else:
-            array = cupy.ascontiguousarray(cupy.moveaxis(array, step.axis, 0))
-            shape = (split_evenly(array.shape[0], self.size), *array.shape[1:])
-            reduce, result = self._native.reduceScatter, stream.empty(shape, array.dtype)
+            reduce, shape = self._native.allReduce, array.shape
+        result = stream.empty(shape, array.dtype)
         if result.size:
             reduce(array.data.ptr, result.data.ptr, result.size, kind, op, stream.handle)
-        return result if step.kind == "all_reduce" else cupy.ascontiguousarray(cupy.moveaxis(result, 0, step.axis))
+        if not scatters:
+            return result
+        own = result if evenly else result[self.share_of(shape[0])]
+        return cupy.ascontiguousarray(cupy.moveaxis(own, 0, step.axis))

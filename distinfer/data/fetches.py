@@ -38,9 +38,9 @@ class Fetch(ABC):
 
 
 def _rows_of(tensors: Tensors, index: Index) -> Tensors:
-    if len(index) == len(tensors):
-        return tensors
-    return tensors.select(index) if isinstance(tensors, Ragged) else tensors[index]
+    if isinstance(tensors, Ragged):
+        return tensors.select(index)
+    return tensors if len(index) == len(tensors) else tensors[index]
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ _MOST_ATTEMPTS = 4
 _TICK_SECONDS = 0.5
 _PULSES_A_SECOND = 200
 _SLOTS_SECONDS = 2.0
+_SHRINK_SECONDS = 3.0
 _PLACING_SECONDS = 15.0
 _OUTFITTING_AT_ONCE = 32
 
@@ -68,7 +69,6 @@ class Driver:
         self._deadlines = Deadlines(order.job.parallel.deadline if launcher.can_kill else math.inf)
         self._events: queue.SimpleQueue[tuple[_Member, _Handler, Future[Any]]] = queue.SimpleQueue()
         self._members: dict[Slot, _Member] = {}
-        self._unfit: set[Slot] = set()
         self._outfitting = threading.Semaphore(_OUTFITTING_AT_ONCE)
         self._waiting: deque[Shard] = deque()
         self._attempts: Counter[str | Slot] = Counter()  # by shard, and by slot for replicas that never got ready
@@ -109,7 +109,7 @@ class Driver:
             self._give_up(member, str(error))
         elif isinstance(error, Refused) and self._begun:  # one unsuitable node need not end a running job
             self._ledger.note(f"a replica is left out: {error}")
-            self._unfit.add(member.slot)
+            self._count_attempt(member.slot, "while starting", str(error))
             self._remove(member)
         else:
             handler(member, future.result())
@@ -119,15 +119,21 @@ class Driver:
         for member in [member for member in self._members.values() if member.watch is None]:
             if member.slot not in slots or slots[member.slot].cpus != member.slot.cpus:  # the nodes have changed
                 self._remove(member)
+            elif now - member.launched > _SHRINK_SECONDS and (smaller := self._launcher.shrunk(member.replica)):
+                self._remove(member)
+                self._launch(member.slot, smaller, member.launched)
         # One that waits long for a busy node must not keep the last shards from an idle one.
         coming = sum(m.watch is not None or now - m.launched < _PLACING_SECONDS for m in self._members.values())
         for slot in slots:
             wanted = self._order.job.parallel.replicas or self._unfinished
-            if slot not in self._members and slot not in self._unfit and coming < wanted:
-                member = self._members[slot] = _Member(slot, self._launcher.launch(slot), now)
-                self._when(call_all(member.replica, "open", self._order), member, self._on_placed)
+            if slot not in self._members and coming < wanted:
+                self._launch(slot, slot, now)
                 coming += 1
         self.most_replicas = max(self.most_replicas, coming)
+
+    def _launch(self, slot: Slot, asked: Slot, now: float) -> None:
+        member = self._members[slot] = _Member(slot, self._launcher.launch(asked), now)
+        self._when(call_all(member.replica, "open", self._order), member, self._on_placed)
 
     def _on_placed(self, member: _Member, hosts: list[Host]) -> None:
         def outfit() -> Prepared:
@@ -164,6 +170,8 @@ class Driver:
         if part.rows != shard.rows:
             raise JobFailed(f"a part has {part.rows} rows where its shard has {shard.rows}; it was not committed")
         self._ledger.commit(part)
+        if part.key in self._attempts:
+            self._deadlines.tighten()
         self._unfinished -= 1
         self._rows_committed += part.rows
         member.rows_committed += part.rows
@@ -187,6 +195,9 @@ class Driver:
         assert member.watch is not None
         if cause := member.watch.answered(rows_run[LEADER], bool(member.shards), time.monotonic()):
             self._give_up(member, cause)
+        elif member.ready:
+            # A lost replica's shards wait for this sign of life, since its neighbours may be lost too.
+            self._hand_out(member)
 
     def _give_up(self, member: _Member, cause: str) -> None:
         self.restarts += 1
@@ -202,9 +213,6 @@ class Driver:
         del self._members[member.slot]
         member.replica.kill()
         self._waiting.extendleft(reversed(member.shards.values()))
-        for other in self._members.values() if member.shards else ():
-            if other.ready:
-                self._hand_out(other)
 
     def _count_attempt(self, key: str | Slot, when: str, cause: str) -> None:
         self._attempts[key] += 1

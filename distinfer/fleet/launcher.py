@@ -34,6 +34,9 @@ class Launcher(Protocol):
     def launch(self, slot: Slot, ranks: int | None = None) -> Replica:
         """`ranks` limits it to its first ones, which is enough to plan."""
 
+    def shrunk(self, replica: Replica) -> Slot | None:
+        """For a replica that waits for cores which others hold: its slot with those that are free."""
+
 
 class InProcess:
     """One rank inside this process, since starting and stopping Ray takes longer than a small job."""
@@ -49,6 +52,9 @@ class InProcess:
 
     def launch(self, slot: Slot, ranks: int | None = None) -> Replica:
         return _LocalReplica(Worker(self._cores))
+
+    def shrunk(self, replica: Replica) -> Slot | None:
+        return None
 
 
 class _LocalReplica:

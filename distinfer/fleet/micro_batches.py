@@ -44,7 +44,10 @@ class Rank:
         """All ranks load together, while nothing is in flight."""
         self._plan, self._predictor = plan, None
         own = plan.ranks[self.number]
-        self._predictor = Predictor(own, machine, options, self._communicators.open(own.collectives_on_gpu))
+        communicators = self._communicators.open(own.collectives_on_gpu)
+        for communicator in communicators.values():  # engines fail no row, and our own shards agree in shape
+            communicator.confirms = plan.ready_made or not all(partition.on_gpu for partition in plan.partitions)
+        self._predictor = Predictor(own, machine, options, communicators)
         return self._predictor
 
     def run(self, inputs: Mapping[str, Any], outputs: tuple[str, ...] | None = None) -> dict[str, Any]:

@@ -72,7 +72,8 @@ class Outfitter:
         if known and known.builder:
             try:
                 for rank, report in enumerate(known.prepared.loaded):
-                    carry(report.artefacts, _depot_of(known.builder, rank), self._depot)
+                    with self._locks[self._depot]:  # kinds share partitions
+                        carry(report.artefacts, _depot_of(known.builder, rank), self._depot)
             except Lost:
                 return None
             known.builder = None

@@ -53,9 +53,13 @@ class Demand:
             pinned = [Slot(n, node.id, node.cpus // count) for node, count in counts.items() for n in range(count)]
             return pinned or [Slot(0)]
         replicas = self.replicas or max(1, self._room(nodes))
+        cpus = self.most_cpus(nodes, replicas)
+        return [Slot(number, None, 1 if cpus is None else cpus) for number in range(replicas)]
+
+    def most_cpus(self, nodes: Sequence[Node], replicas: int) -> float | None:
+        """For each rank, such that all still fit."""
         choices = (*range(max((node.cpus for node in nodes), default=0), 0, -1), *self._least_cpus)
-        cpus = next((cpus for cpus in choices if self._fits(nodes, replicas, cpus)), 1)
-        return [Slot(number, None, cpus) for number in range(replicas)]
+        return next((cpus for cpus in choices if self._fits(nodes, replicas, cpus)), None)
 
     def require_fit(self, nodes: Sequence[Node]) -> None:
         replicas, ranks, largest = self.replicas or 1, self.topology.ranks, max(map(len, self.bundles))

@@ -1,7 +1,9 @@
 """Hands a job to Ray's job API, so that its driver runs on the cluster's head."""
 
 import logging
+import os
 from pathlib import Path
+from unittest import mock
 
 from distinfer.errors import Refused, TryLater, one_line
 from distinfer.fleet.ray_session import fresh_token, require_listening
@@ -25,7 +27,8 @@ def start_job(address: str, command: str, folder: Path) -> str:
         require_listening(host)
     logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
     try:
-        with fresh_token():
+        # The client lets the environment override the address that it is given.
+        with fresh_token(), mock.patch.dict(os.environ, RAY_API_SERVER_ADDRESS=address):
             client = JobSubmissionClient(address)
             return str(client.submit_job(entrypoint=command, runtime_env={"working_dir": str(folder)}))
     except ImportError:

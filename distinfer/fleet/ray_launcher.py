@@ -3,14 +3,14 @@
 import asyncio
 import math
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from distinfer.comm.post import Post
@@ -82,23 +82,39 @@ class RayLauncher:
     def __init__(self, demand: Demand, description: str) -> None:
         self._demand, self.on_gpu, self.description = demand, demand.on_gpu, description
         self._actors: Any = ray.remote(_Rank)
-        available = ray._private.state.available_resources_per_node()  # type: ignore[no-untyped-call]
-        self._free = {node: int(resources.get("CPU", 0)) for node, resources in available.items()}
+        self._unfit: set[str] = set()  # nodes on which a worker has refused the job
+
+    def _nodes(self) -> list[Node]:
+        return [node for node in live_nodes() if node.id not in self._unfit]
 
     def slots(self) -> Sequence[Slot]:
-        # A node's replica asks for the cores that others were not using when the job began.
-        free = (replace(n, cpus=max(min(n.cpus, 1), min(n.cpus, self._free.get(n.id, n.cpus)))) for n in live_nodes())
-        return self._demand.slots(list(free) if self._demand.replicas is None else live_nodes())
+        return self._demand.slots(self._nodes())
+
+    def shrunk(self, replica: Replica) -> Slot | None:
+        assert isinstance(replica, _RayReplica)
+        if placement_group_table(replica.group)["state"] != "PENDING":
+            return None
+        slot, free = replica.slot, ray._private.state.available_resources_per_node()  # type: ignore[no-untyped-call]
+        usable = [node.id for node in self._nodes() if slot.node in (None, node.id) and node.id in free]
+        nodes = [Node(node, int(free[node].get("CPU", 0)), int(free[node].get("GPU", 0))) for node in usable]
+        cpus = self._demand.most_cpus(nodes, 1)
+        return replace(slot, cpus=cpus) if cpus is not None and cpus < slot.cpus else None
 
     def launch(self, slot: Slot, ranks: int | None = None) -> Replica:
         demand = self._demand
         bundles = [bundle[:ranks] for bundle in demand.bundles[:ranks]]
         needs = [{"CPU": slot.cpus * len(bundle), "GPU": demand.gpus(len(bundle))} for bundle in bundles]
+        node = slot.node or (f"!in({','.join(self._unfit)})" if self._unfit else None)
         group = placement_group(
             [{name: float(amount) for name, amount in need.items() if amount} for need in needs],
             strategy="PACK",
-            bundle_label_selector=[{"ray.io/node-id": slot.node}] * len(bundles) if slot.node else None,
+            bundle_label_selector=[{"ray.io/node-id": node}] * len(bundles) if node else None,
         )
+
+        def on_refusal(rank: int) -> None:
+            bundle = next(number for number, members in enumerate(bundles) if rank in members)
+            self._unfit.add(placement_group_table(group)["bundles_to_node_id"][bundle])
+
         actors = {
             rank: self._actors.options(
                 num_cpus=slot.cpus,
@@ -108,12 +124,14 @@ class RayLauncher:
             for number, bundle in enumerate(bundles)
             for rank in bundle
         }
-        return _RayReplica([actors[rank] for rank in sorted(actors)], group)
+        return _RayReplica([actors[rank] for rank in sorted(actors)], group, slot, on_refusal)
 
 
 class _RayReplica:
-    def __init__(self, actors: list[Any], group: Any) -> None:
-        self._actors, self._group, self.ranks = actors, group, len(actors)
+    def __init__(self, actors: list[Any], group: Any, slot: Slot, on_refusal: Callable[[int], None]) -> None:
+        self._actors, self.group, self.slot, self.ranks = actors, group, slot, len(actors)
+        self._on_refusal = on_refusal
+        self._refused_by: int | None = None
         self._open_calls: set[Future[Any]] = set()
         self._killed = False
         for actor in actors if len(actors) > 1 else ():
@@ -122,7 +140,13 @@ class _RayReplica:
     def call(self, rank: int, method: str, *arguments: Any) -> Future[Any]:
         if self._killed:
             raise Lost("the replica was ended")
-        future = mapped(self._actors[rank].serve.remote(method, *arguments).future(), _raised, _translated)
+
+        def noted(error: BaseException) -> BaseException:
+            if isinstance(error := _translated(error), Refused):
+                self._refused_by = rank
+            return error
+
+        future = mapped(self._actors[rank].serve.remote(method, *arguments).future(), _raised, noted)
         self._open_calls.add(future)
         future.add_done_callback(self._open_calls.discard)
         return future
@@ -130,9 +154,11 @@ class _RayReplica:
     def kill(self) -> None:
         """Ray kills the processes, since a rank inside a collective may never return."""
         self._killed = True
+        if self._refused_by is not None:
+            self._on_refusal(self._refused_by)
         for actor in self._actors:
             ray.kill(actor)
-        remove_placement_group(self._group)
+        remove_placement_group(self.group)
         # A node that is cut off does not confirm the kill.
         for future in list(self._open_calls):
             with suppress(InvalidStateError):

@@ -3,7 +3,7 @@
 import math
 
 _PATIENCE_WHILE_STARTING = 10  # loading a large model can keep a process from answering
-_LONGEST_START = 60  # deadlines; engines can take long to build
+LONGEST_START = 60  # deadlines; engines can take long to build
 _PAUSE_MARGIN = 10
 
 
@@ -11,13 +11,22 @@ class Deadlines:
     """One for a job. A slow job must not be taken for a stuck one, so the wait for progress adapts."""
 
     def __init__(self, seconds: float) -> None:
-        self.answer = self.progress = seconds
+        self.answer = self._usual = seconds
+        self._slack = 1
+
+    @property
+    def progress(self) -> float:
+        return self._usual * self._slack
 
     def allow_for(self, pause: float) -> None:
-        self.progress = max(self.progress, _PAUSE_MARGIN * pause)
+        self._usual = max(self._usual, _PAUSE_MARGIN * pause)
 
     def relax(self) -> None:
-        self.progress *= 4
+        self._slack *= 4
+
+    def tighten(self) -> None:
+        """Once a shard that had stalled is through, its pauses are known."""
+        self._slack = 1
 
 
 class Watch:
@@ -32,7 +41,7 @@ class Watch:
     def overdue(self, now: float) -> str | None:
         if now - self.asked > self._deadlines.answer * (1 if self.ready else _PATIENCE_WHILE_STARTING):
             return f"a rank did not answer for {now - self.asked:.0f} s"
-        if not self.ready and now - self._placed > self._deadlines.answer * _LONGEST_START:
+        if not self.ready and now - self._placed > self._deadlines.answer * LONGEST_START:
             return f"it was not ready after {now - self._placed:.0f} s; raise parallel.deadline if it needs longer"
         return None
 

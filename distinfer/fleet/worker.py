@@ -132,6 +132,8 @@ class Worker:
     def pulse(self) -> int:
         """How many rows it has run so far."""
         if self._rank and (error := self._rank.error):
+            if isinstance(error, Refused | MemoryError):  # starting again would not help
+                raise error
             raise Lost(f"rank {self._rank.number} failed: {type(error).__name__}: {one_line(error)}")
         return self._scorer.rows_run if self._scorer else 0
 

@@ -1,4 +1,4 @@
-"""YAML text to plain values, with the line of each key."""
+"""YAML text to plain values, with the line of each key, and back."""
 
 import re
 from typing import Any, ClassVar
@@ -39,6 +39,16 @@ def parse(text: str | bytes) -> tuple[Any, dict[KeyPath, int]]:
         return None, lines
     _record_lines(root, (), lines)
     return loader.construct_document(root), lines
+
+
+def dump(values: Any) -> str:
+    """Text that `parse` reads back as the same values: all strings are quoted."""
+
+    class Dumper(yaml.SafeDumper):
+        pass
+
+    Dumper.add_representer(str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, '"'))
+    return yaml.dump(values, Dumper=Dumper, sort_keys=False)
 
 
 def _record_lines(node: yaml.Node, path: KeyPath, lines: dict[KeyPath, int]) -> None:

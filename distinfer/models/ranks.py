@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from distinfer.errors import Refused
 from distinfer.models.onnx_file import load_onnx
-from distinfer.program.collectives import Meeting, collective_of, is_collective, meetings
-from distinfer.program.graph import Builder, Program, name_of, spec_of, values_by_name
+from distinfer.program.collectives import Meeting, collective_of, meetings
+from distinfer.program.graph import Program, name_of, spec_of, values_by_name
 from distinfer.program.inference import infer_shapes
 from distinfer.program.merging import merge, merged_name
 from distinfer.program.plan import GRAPH_FILE
@@ -40,7 +40,6 @@ class RankPrograms:
         self.files: dict[str, Path] = {}
         for rank, path in enumerate(graphs):
             program, weights = load_onnx(path)
-            _compute_weights_that_travel(program)
             self.programs.append(program)
             self.files |= {f"rank_{rank}/{name}": file for name, file in {**weights, GRAPH_FILE: path}.items()}
         self.whole = merge(self.programs, rings)
@@ -54,15 +53,6 @@ class RankPrograms:
         for meeting in exchanges:
             _require_same_tensors(meeting)
         self.topology = Topology(_groups(len(graphs), exchanges), rings)
-
-
-def _compute_weights_that_travel(program: Program) -> None:
-    """A collective takes what a partition gives, and a bare weight is in no partition."""
-    build = Builder(program, "weight")
-    for node in filter(is_collective, list(program.graph)):
-        if node.inputs and (value := node.inputs[0]) is not None and value.is_initializer():
-            node.replace_input_with(0, build("Identity", value))
-    program.graph.sort()
 
 
 def _adopt_types(program: Program, rank: int, known: Mapping[str, ir.Value]) -> None:

@@ -30,6 +30,9 @@ def merge(programs: Sequence[Program], rings: Rings) -> Program:
     for rank, copy in enumerate(copies):
         outputs = outputs | {name: value for name, value in _move(copy, rank, graph).items() if name not in outputs}
 
+    if both := sorted(outputs.keys() & {value.name for value in graph.inputs}):
+        raise Refused(f"'{both[0]}' is one rank's output and another's input; pass it with Send and Recv", ("model",))
+
     whole = ir.Model(graph, ir_version=max(copy.ir_version for copy in copies))
     build = Builder(whole, "merge")
     for exchange in exchanges:

@@ -112,6 +112,7 @@ class PassReport:
 class Plan:
     ranks: tuple[RankPlan, ...]
     rings: Rings
+    ready_made: bool
     passes: tuple[PassReport, ...]
     profiles: tuple[Profile, ...]  # of the model's inputs
     notes: tuple[str, ...] = ()

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+_LONG_ROW = 100  # from here on, copying row by row beats indexing each value
 Array = NDArray[Any]
 Index = NDArray[np.int64]
 Row = dict[str, Array]  # one row's tensors, without the batch axis
@@ -52,8 +53,13 @@ class Ragged:
 
     def select(self, index: Index) -> "Ragged":
         """Those rows, back to back."""
-        sizes = self.sizes[index]
-        positions = np.repeat(self.starts[index] - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+        sizes, starts = self.sizes[index], self.starts[index]
+        if sizes.sum() > _LONG_ROW * len(index):
+            rows = [
+                self.values[start : start + size] for start, size in zip(starts.tolist(), sizes.tolist(), strict=True)
+            ]
+            return Ragged(np.concatenate(rows), self.shapes[index])
+        positions = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
         return Ragged(self.values[positions], self.shapes[index])
 
     def stack(self, index: Index, padding: Padding | None) -> Array:

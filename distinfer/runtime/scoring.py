@@ -84,8 +84,14 @@ def in_row_order(
         shapes[index] = outputs[name].shape[1:]
         for axis, source in layout.follows.items():
             shapes[index, axis] = np.minimum(shapes[index, axis], rows.lengths(source)[index])
-    ragged = Ragged(np.empty(shapes.prod(axis=1).sum(), layout.dtype), shapes)
+    # Each batch's values stay together, and `starts` puts the rows in order.
+    starts, values, filled = np.zeros(rows.count, np.int64), [np.empty(0, layout.dtype)], 0
     for index, outputs in pieces:
-        for row, array in zip(index.tolist(), outputs[name], strict=True):
-            ragged[row][...] = array[tuple(map(slice, shapes[row]))]
-    return ragged
+        batch, real = outputs[name], np.ones((len(index), *[1] * len(layout.shape)), bool)
+        for axis in layout.follows:
+            places = np.arange(batch.shape[axis + 1]).reshape(-1, *[1] * (len(layout.shape) - axis - 1))
+            real = real & (places < shapes[index, axis].reshape(-1, *[1] * len(layout.shape)))
+        values.append(batch.ravel() if real.all() else batch[np.broadcast_to(real, batch.shape)])
+        sizes = shapes[index].prod(axis=1)
+        starts[index], filled = filled + np.cumsum(sizes) - sizes, filled + len(values[-1])
+    return Ragged(np.concatenate(values), shapes, starts)

@@ -88,6 +88,7 @@ def workload(reference: Reference, rules: BatchRules, longest: int | None) -> Wo
         return Workload([only], typical, example("high", most))
 
     longest = longest or max(_SHORTEST_BUCKET, 2 * _power_of_two(most))
+    longest = longest if reference.takes_length(longest) else most
     low = 1 if reference.takes_length(1) else min(shortest, longest)
     smallest, families, high = example("low", low, rules.fewest_rows), [], _SHORTEST_BUCKET
     while low <= longest:

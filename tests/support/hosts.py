@@ -31,6 +31,7 @@ class Hosts:
     def __init__(self, folder, count):
         self.folder, self.private, self.nodes = folder, folder / "private", {}
         self.private.mkdir()
+        self.also_hidden = []  # from the hosts that start from now on
         self.names = [f"distinfer-{os.getpid()}-{number}" for number in range(count)]
         self.token, self.ray_folder = secrets.token_hex(32), tempfile.mkdtemp(prefix="ray")
         for name in self.names:
@@ -58,10 +59,11 @@ class Hosts:
             ip("-n", name, "link", "set", "wire", "up")
 
     def popen(self, number, *command, **options):
-        hide = f"mount -t tmpfs private {self.private} && " if number else ""
+        hidden = [self.private, *self.also_hidden] if number else []
+        hide = "".join(f"mount -t tmpfs private {folder} && " for folder in hidden)
         shell = ["unshare", "--mount", "--uts", "sh", "-c", f'hostname host{number} && {hide}exec "$@"', "sh"]
         own = {"DISTINFER_CACHE": str(self.cache(number)), "RAY_AUTH_TOKEN": self.token, "PYTHON": sys.executable}
-        path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        path = {"PATH": os.defpath + ":/usr/sbin:/sbin"}
         line = ["ip", "netns", "exec", self.names[number], *shell, *map(str, command)]
         return subprocess.Popen(line, env={**os.environ, **own, **path}, text=True, cwd="/", **options)
 

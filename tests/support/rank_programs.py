@@ -50,3 +50,11 @@ def every_collective_in_numpy(x):
     hidden = np.maximum(x @ W1, 0)
     parts = hidden[:, :3] @ W2[:3], hidden[:, 3:] @ W2[3:]
     return np.tanh(sum(parts)) @ W3 + np.maximum(*parts) + parts[1] + x
+
+
+def scattering_rows(folder):
+    """Gives -2x."""
+    graph = (
+        "(float[N, 4] x) => (float[N, 4] y) { a = Neg(x)  b = distinfer.ReduceScatter(a)  y = distinfer.AllGather(b) }"
+    )
+    return write(folder, {0: (0, 1)}, graph, graph)

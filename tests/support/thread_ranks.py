@@ -44,6 +44,9 @@ class Launcher:
     def slots(self):
         return [Slot(number) for number in range(self._replicas)]
 
+    def shrunk(self, replica):
+        return None
+
     def launch(self, slot, ranks=None):
         return Replica(ranks or self._ranks, lambda *message: self.on_message(*message))
 

@@ -9,11 +9,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from distinfer.data.output.state import State
+from distinfer.data.output.state import State, StoredShard
 from distinfer.data.output.writers import sync
 from distinfer.errors import Refused, TryLater, listing
 
 STATE_FOLDER = "_distinfer"
+_PREFIX = "part-"
 _AT = ("output",)
 
 
@@ -54,14 +55,16 @@ class OutputFolder:
             return
         state = State.read(self._own / "job.json")
         if self._success.name in names:
-            state = replace(state, shards=[replace(shard, accepted=True) for shard in state.shards])
+            state = replace(
+                state, shards=[StoredShard(shard.key, shard.ranges, accepted=True) for shard in state.shards]
+            )
         counts = {
             key: int(count)
             for key, _, count in (name.partition("-") for name in _names_in(self._own / "failed"))
             if count.isdecimal()
         }
         self.state = state
-        self.failed = {s.key: counts.get(s.key, 0) for s in state.shards if self._part(s.key).name in names}
+        self.failed = {s.key: counts.get(s.key, 0) for s in state.shards if f"{_PREFIX}{s.key}{state.suffix}" in names}
 
     @contextmanager
     def lease(self) -> Iterator[None]:
@@ -132,7 +135,7 @@ class OutputFolder:
 
     def _part(self, key: str) -> Path:
         assert self.state is not None
-        return self.path / f"part-{key}{self.state.suffix}"
+        return self.path / f"{_PREFIX}{key}{self.state.suffix}"
 
 
 def _names_in(folder: Path) -> set[str]:

@@ -1,0 +1,48 @@
+"""The README's commands and the manual's claims about names."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from distinfer.job import feed, fetch, schema
+from distinfer.job.section import Section
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_demo(tmp_path):
+    """In a copy whose environment is this one, so that nothing is installed."""
+    for folder in ("scripts", "jobs"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("output", "*.parquet"))
+    (tmp_path / ".venv/bin").mkdir(parents=True)
+    (tmp_path / ".venv/bin/python").symlink_to(sys.executable)
+    (tmp_path / ".venv/bin/activate").write_text(f'PATH="{Path(sys.executable).parent}:$PATH"')
+    for name in ("pyproject.toml", ".venv/installed-plain"):
+        shutil.copy(ROOT / "pyproject.toml", tmp_path / name)
+    shown = subprocess.run([tmp_path / "scripts/demo"], capture_output=True, text=True, check=True).stdout
+    assert re.search(r"These boots kept my feet dry.*\n +Waterproof and comfortable shoes", shown)
+    assert pq.read_table(tmp_path / "jobs/output/embeddings").shape == (30, 4)
+
+
+def test_readme_shows_the_demos_job():
+    assert (ROOT / "jobs/embed.yaml").read_text().partition("\n")[2] in PAGES[0].read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_key_is_in_the_manual():
+    sections = {kind for module in (schema, feed, fetch) for kind in vars(module).values() if isinstance(kind, type)}
+    keys = {key for kind in sections if issubclass(kind, Section) for key in kind.model_fields}
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", "".join(page.read_text() for page in PAGES)))))
+    assert keys - words == {"share"}  # which is written as a bare number
