@@ -12,8 +12,8 @@ from tests.support.jobs import EMBED, Workspace
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--texts", type=int, default=2000)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--texts", type=int, default=3200)
+    parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
     cores = sorted(os.sched_getaffinity(0))[:2]
     cases = {
@@ -26,7 +26,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["DISTINFER_CACHE"] = f"{folder}/cache"
         table = {"text": data.texts(options.texts, mean_words=57, most_words=400)}
-        feed, shard = [{"text": "text", "max_length": MAX_LENGTH}], {"rows": options.texts // 8}
+        feed, shard = [{"text": "text", "max_length": MAX_LENGTH}], {"rows": options.texts // 16}
         work = Workspace(folder).define(str(minilm()), table, feed=feed, fetch=EMBED["fetch"], keep=[], shard=shard)
         for _ in range(options.rounds):
             for name, (allowed, override) in cases.items():

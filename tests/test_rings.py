@@ -88,7 +88,7 @@ def test_plan_prints_rings_that_can_be_given_back(work, mlp):
     assert read(work, shown[shown.index("[ring_id") :], 4) == {0: (0, 1), 1: (2, 3), 20: (0, 2), 21: (1, 3)}
     assert all(
         part in shown
-        for part in ("1 of 4 ranks", "4 in flight", "all-reduce", "to rank 3 on ring 21", "of activations")
+        for part in ("1 of 4 ranks", "8 in flight", "all-reduce", "to rank 3 on ring 21", "of activations")
     )
 
 

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from distinfer.data.ahead import ahead
 from distinfer.data.column_types import common_type, with_wide_dictionaries
 from distinfer.data.formats import FORMATS
 from distinfer.errors import Refused, listing, one_line
@@ -52,32 +53,22 @@ class Dataset:
         self.notes: list[str] = []
         self._schemas: dict[pa.Schema, str] = {}  # each with the first file that has it
         roots = {path: root for location in source.path for path, root in _expand(location, output)}
-        skipped = []
-        for path, root in sorted(roots.items()):
-            if (format_name := source.format or _format_of(path, named=path in source.path)) is None:
+        skipped, paths, latest = [], sorted(roots), None
+        for path, found in zip(paths, ahead(lambda path: _inspect(path, roots[path], source), paths), strict=True):
+            if found is None:
                 skipped.append(os.path.basename(path))
             else:
-                self._add(path, root, format_name)
+                self.files.append(found[0])
+                if found[1] != latest:  # hashing a schema is slow, and neighbours mostly agree
+                    self._schemas.setdefault((latest := found[1]).remove_metadata(), path)
         if not self.files:
-            found = f", only {listing(skipped, 3)}; other formats are not yet supported" if skipped else ""
-            raise Refused(f"no Parquet or Arrow file in {listing(source.path, 3)}{found}", _AT)
+            others = f", only {listing(skipped, 3)}; other formats are not yet supported" if skipped else ""
+            raise Refused(f"no Parquet or Arrow file in {listing(source.path, 3)}{others}", _AT)
         if skipped:
             self.notes.append(f"not read, as they are neither Parquet nor Arrow: {listing(skipped, 3)}")
         self._key_types = _key_types(self.files)
         self.columns = list(dict.fromkeys([*(n for schema in self._schemas for n in schema.names), *self._key_types]))
         self.rows = sum(file.rows for file in self.files)
-
-    def _add(self, path: str, root: str, format_name: str) -> None:
-        try:
-            stamp, contents = Stamp.of(path), FORMATS[format_name].inspect(path)
-        except (OSError, pa.ArrowException) as error:
-            raise Refused(f"cannot read {path} as {format_name}: {one_line(error)}", _AT) from None
-        folders = (part.partition("=") for part in Path(path).relative_to(root).parts[:-1])
-        keys = {
-            key: None if value == _HIVE_NULL else unquote(value) for key, equals, value in folders if key and equals
-        }
-        self.files.append(InputFile(stamp, format_name, contents.blocks, contents.nbytes, keys))
-        self._schemas.setdefault(contents.schema.remove_metadata(), path)
 
     def schema(self, columns: Sequence[str]) -> pa.Schema:
         """A file that lacks a column gives nulls for it."""
@@ -97,6 +88,18 @@ class Dataset:
             if found is None or kind != found.type:
                 found, found_in = own.with_type(kind), path
         return pa.field(name, self._key_types[name]) if found is None else found.with_nullable(True)
+
+
+def _inspect(path: str, root: str, source: Input) -> tuple[InputFile, pa.Schema] | None:
+    if (format_name := source.format or _format_of(path, named=path in source.path)) is None:
+        return None
+    try:
+        stamp, contents = Stamp.of(path), FORMATS[format_name].inspect(path)
+    except (OSError, pa.ArrowException) as error:
+        raise Refused(f"cannot read {path} as {format_name}: {one_line(error)}", _AT) from None
+    folders = (part.partition("=") for part in path.removeprefix(root).split(os.sep)[:-1])
+    keys = {key: None if value == _HIVE_NULL else unquote(value) for key, equals, value in folders if key and equals}
+    return InputFile(stamp, format_name, contents.blocks, contents.nbytes, keys), contents.schema
 
 
 def _key_types(files: list[InputFile]) -> dict[str, pa.DataType]:

@@ -4,16 +4,18 @@ import bisect
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 
 import pyarrow as pa
 
+from distinfer.data.ahead import ahead
 from distinfer.data.dataset import InputFile, Stamp
 from distinfer.data.formats import FORMATS
 from distinfer.data.shards import Segment
 from distinfer.errors import JobFailed, one_line
 
 _MOST_WINDOW_BYTES = 64 << 20
+_SMALL_FILE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,8 @@ class Reader:
         batches: list[pa.RecordBatch] = []
         origins: list[tuple[str, int]] = []
         count = size = 0
-        for segment in segments:
-            for batch in self._read(segment):
+        for segment, read in self._opened(segments):
+            for batch in read:
                 row_bytes = max(1, batch.nbytes // batch.num_rows)
                 while batch.num_rows:
                     taken = min(batch.num_rows, rows - count, max(1, (_MOST_WINDOW_BYTES - size) // row_bytes))
@@ -72,6 +74,15 @@ class Reader:
                         batches, origins, count, size = [], [], 0, 0
         if batches:
             yield Window(pa.Table.from_batches(batches, self._schema), tuple(origins))
+
+    def _opened(self, segments: Iterable[Segment]) -> Iterator[tuple[Segment, Iterable[pa.RecordBatch]]]:
+        for is_small, run in groupby(
+            segments, lambda segment: segment.file.nbytes < _SMALL_FILE_BYTES and segment.is_whole
+        ):
+            if is_small:
+                yield from ahead(lambda segment: (segment, list(Reader(self._schema)._read(segment))), run)
+            else:
+                yield from ((segment, self._read(segment)) for segment in run)
 
     def _read(self, segment: Segment) -> Iterator[pa.RecordBatch]:
         file = segment.file

@@ -22,6 +22,10 @@ class Segment:
     start: int
     stop: int
 
+    @property
+    def is_whole(self) -> bool:
+        return self.stop - self.start == self.file.rows
+
 
 @dataclass(frozen=True, slots=True)
 class Shard:

@@ -110,7 +110,12 @@ class Examiner:
         if job.fetch is None and (size := sizing.mean_bytes(reference.expected)) > MOST_DEFAULT_ROW_BYTES:
             raise Refused(f"the model's outputs take {size / 1e6:.1f} MB a row; say what to fetch", ("fetch",))
         rules = sizing.batch_rules(
-            job.batch, reference, self._drawn.sequences, self._order.weight_bytes, variant.on_gpu
+            job.batch,
+            reference,
+            self._drawn.sequences,
+            self._order.weight_bytes,
+            variant.on_gpu,
+            self._order.topology.ranks,
         )
         analysis = Analysis(
             edits=self._binding.edits,

@@ -34,8 +34,8 @@ class WorkOrder:
 
     @property
     def micro_batches(self) -> int:
-        """In flight at once: one that each stage runs, and one on its way there."""
-        return self.job.parallel.micro_batches or 2 * len(self.topology.groups)
+        """In flight at once. Batches differ in cost, so with only two a stage it would often wait."""
+        return self.job.parallel.micro_batches or 4 * len(self.topology.groups)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # A CPU core does best on what fits its cache; a GPU needs enough to fill it.
 _TOKENS = {False: 512, True: 16_384}
+_TOKENS_ACROSS_RANKS = 1024  # each batch costs messages too
 _BATCH_BYTES = {False: 512 << 10, True: 32 << 20}
 _MOST_ROWS = {False: 4096, True: 16_384}
 _TINY_MODEL_BYTES = 1 << 20  # so cheap that a small batch would be all overhead
@@ -31,7 +32,7 @@ def mean_bytes(rows: list[Row]) -> int:
 
 
 def batch_rules(
-    wish: Batch, reference: Reference, sequences: tuple[str, ...], weight_bytes: int, on_gpu: bool
+    wish: Batch, reference: Reference, sequences: tuple[str, ...], weight_bytes: int, on_gpu: bool, ranks: int
 ) -> BatchRules:
     fixed_rows = reference.fixed_rows
     if wish.tokens and not sequences:
@@ -40,9 +41,9 @@ def batch_rules(
         raise Refused(f"the model's batch size is fixed at {fixed_rows}", ("batch", "rows"))
     if fixed_rows or reference.mode is Mode.SINGLE:
         return BatchRules(reference.mode, reference.fewest_rows, reference.fewest_rows, None, sequences)
-    tokens = wish.tokens or (
-        _TOKENS[on_gpu or weight_bytes < _TINY_MODEL_BYTES] if sequences and not wish.rows else None
-    )
+    budget = _TOKENS[on_gpu or weight_bytes < _TINY_MODEL_BYTES]
+    budget = max(budget, _TOKENS_ACROSS_RANKS) if ranks > 1 else budget
+    tokens = wish.tokens or (budget if sequences and not wish.rows else None)
     fitting = _OUTPUT_BYTES // mean_bytes(reference.expected)
     if not tokens:
         fitting = min(fitting, _BATCH_BYTES[on_gpu] // mean_bytes(reference.sample.rows))
