@@ -55,6 +55,11 @@ def listing(names: Iterable[object], most: int = 8) -> str:
     return ", ".join(quoted[:most]) + rest
 
 
+def byte_size(count: float) -> str:
+    unit, scale = next((pair for pair in (("GB", 1e9), ("MB", 1e6)) if count >= pair[1]), ("kB", 1e3))
+    return f"{count / scale:,.1f} {unit}"
+
+
 def one_line(error: object, most: int = 400) -> str:
     """A library's message, cut to fit inside one of ours."""
     text = " ".join(str(error).split())

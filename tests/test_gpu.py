@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import distinfer
-from distinfer.backends.onnxruntime import Session
 from tests.support import data, models, reference, stand_in_gpu
 from tests.support.jobs import EMBED, FEATURES, assert_close, matrix
 
@@ -104,11 +103,12 @@ def test_size_that_depends_on_the_values(gpu, work):
 
 @pytest.mark.parametrize("build_seconds", [1e9, 0.0], ids=["on the CPU", "on a wider engine"])
 def test_shapes_outside_the_profile_are_scored(gpu, work, monkeypatch, build_seconds):
+    from distinfer.backends.tensorrt.backend import _Partition
     from distinfer.backends.tensorrt.builder import EngineBuilder
 
     monkeypatch.setattr(EngineBuilder, "build_seconds", lambda *_: build_seconds)
-    on_cpu, run = [], Session.run
-    monkeypatch.setattr(Session, "run", lambda self, inputs: on_cpu.append(inputs[0].shape[1]) or run(self, inputs))
+    on_cpu, run = [], _Partition._run_outside
+    monkeypatch.setattr(_Partition, "_run_outside", lambda *given: on_cpu.append(given[2]["x"][1]) or run(*given))
     graph = """(float[N, L] x) => (float[N, 1] y) {
         a = Mul(x, x)  b = Tanh(a)  axes = Constant<value_ints = [1]>()  y = ReduceSum(b, axes)
     }"""
@@ -121,7 +121,7 @@ def test_shapes_outside_the_profile_are_scored(gpu, work, monkeypatch, build_sec
     )
     assert work.summary.backends == ["tensorrt"]
     assert_close(result["y"], [np.tanh(row**2).sum() for row in rows], 2e-2)
-    assert 32 not in on_cpu
+    assert set(on_cpu) <= {0, 33, 500}
     assert on_cpu.count(500) == 12 if build_seconds else 1 <= on_cpu.count(500) <= 2
 
 

@@ -103,7 +103,7 @@ def test_named_cuts_and_a_fetch_from_an_early_stage(work, encoder, embeddings):
         ({"cuts": ["input_ids"]}, "no cut can follow it"),
         ({"cuts": ["hidden0"], "pipeline": 3}, "3 stages need 2 cuts, not 1"),
         ({"pipeline": 500}, r"can be cut into \d+ stages at most"),
-        ({"cuts": ["hidden0"], "memory": "1kB"}, r"stage \d needs .* MB, and a rank has 0\.0 MB"),
+        ({"cuts": ["hidden0"], "memory": "1kB"}, r"stage \d needs .*B, and a rank has 1\.0 kB"),
     ],
 )
 def test_splits_that_cannot_be(work, encoder, parallel, message):

@@ -16,7 +16,7 @@ from distinfer.analysis.rank_work import RankWork, as_given, in_stages
 from distinfer.analysis.shape_ranges import Workload, input_profile
 from distinfer.analysis.simplify import place_weights, remove_unused, simplify
 from distinfer.cache import Cache
-from distinfer.errors import DistinferError, Refused, RowFault, one_line
+from distinfer.errors import DistinferError, Refused, RowFault, byte_size, one_line
 from distinfer.job.schema import Partitioning
 from distinfer.program.edits import Edits
 from distinfer.program.graph import Program, values_by_name
@@ -78,7 +78,7 @@ class Analysis:
         changes["partition"] = sum(len(rank.partitions) for rank in ranks)
         for number, rank in enumerate(ranks if ready_made else ()):
             if (needed := rank.weight_bytes + (rank.activation_bytes or 0)) > self.memory:
-                sizes = f"needs {needed / 1e6:,.1f} MB, and has {self.memory / 1e6:,.1f} MB"
+                sizes = f"needs {byte_size(needed)}, and has {byte_size(self.memory)}"
                 raise Refused(f"rank {number} {sizes}", ("parallel",))
         return Plan(
             ranks=tuple(ranks),

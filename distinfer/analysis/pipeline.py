@@ -9,7 +9,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from distinfer.analysis.costs import Sizes, activation_bytes, live_bytes, node_time, transfer_time
-from distinfer.errors import Refused
+from distinfer.errors import Refused, byte_size
 from distinfer.program.graph import reads, weight_bytes
 
 _MOST_CANDIDATES = 400
@@ -52,7 +52,9 @@ class Cutter:
                 raise Refused(f"strings or sequences are alive after '{name}', and only numbers pass between ranks", at)
         stages = self._stages([0, *sorted(places.values()), len(self._nodes)])
         if (needed := stages.memory.diagonal(1)).max() > limit:
-            raise Refused(f"stage {needed.argmax()} needs {_size(needed.max())}, and a rank has {_size(limit)}", at)
+            raise Refused(
+                f"stage {needed.argmax()} needs {byte_size(needed.max())}, and a rank has {byte_size(limit)}", at
+            )
         return stages.places
 
     def balanced(self, count: int, limit: float) -> list[int]:
@@ -75,13 +77,11 @@ class Cutter:
             _best_path(stages.memory, n, np.maximum)[0]
             for n in range(1, min(max(_MOST_STAGES, count + 1), len(stages.places)))
         ]
-        cause = (
-            f"a rank has {_size(limit)}, and with {count} stage{'s' * (count > 1)} one needs {_size(least[count - 1])}"
-        )
+        cause = f"a rank has {byte_size(limit)}, and with {count} stage{'s' * (count > 1)} one needs {byte_size(least[count - 1])}"
         enough = next((n for n, needed in enumerate(least, 1) if needed <= limit and n > count), None)
         if enough is None:
             advice = "set a smaller 'batch', a lower 'precision' or 'parallel.tensor'"
-            return Refused(f"{cause}; no number of stages needs under {_size(min(least))}, so {advice}", at)
+            return Refused(f"{cause}; no number of stages needs under {byte_size(min(least))}, so {advice}", at)
         refusal = NeedsStages(f"{cause}; it fits with pipeline: {enough}", at)
         refusal.stages = enough
         return refusal
@@ -124,7 +124,3 @@ def _best_path(costs: NDArray[np.float64], steps: int, combine: np.ufunc) -> tup
     for choice in reversed(choices):
         path.append(int(choice[path[-1]]))
     return float(best[-1]), path[::-1]
-
-
-def _size(count: float) -> str:
-    return f"{count / 1e6:,.1f} MB"

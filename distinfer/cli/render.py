@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from distinfer.errors import byte_size
 from distinfer.program.plan import Collective, Range, RankPlan
 from distinfer.program.rings import Rings, format_rings
 from distinfer.program.schedule import schedule
@@ -21,47 +22,34 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _size(count: int) -> str:
-    unit, scale = next((pair for pair in (("GB", 1e9), ("MB", 1e6)) if count >= pair[1]), ("kB", 1e3))
-    return f"{count / scale:,.1f} {unit}"
-
-
 def _table(rows: list[tuple[str, str]]) -> str:
     return "\n".join(f"{label:<11}{text}" for label, text in rows)
 
 
 def summary(result: Summary) -> str:
-    rate = (
-        f" ({result.scored_rows / result.scoring_seconds:,.0f} rows/s once running)" if result.scoring_seconds else ""
-    )
-    rows = [
-        (
-            "scored",
-            f"{_count(result.scored_rows, 'row')} in {result.seconds:.1f} s{rate}"
-            if result.scored_rows
-            else "nothing was left to score",
-        ),
-        ("output", f"{_count(result.rows, 'row')} in {result.output}"),
-    ]
+    rows = [("scored", _scored(result)), ("output", f"{_count(result.rows, 'row')} in {result.output}")]
     if result.failed_rows:
         example = f", for example: {result.first_failure}" if result.first_failure else ""
         rows.append(("failed", f"{_count(result.failed_rows, 'row')}, with the reason in '_error'{example}"))
     if result.truncated_rows:
         rows.append(("truncated", _count(result.truncated_rows, "text")))
-    if result.check:
+    if check := result.check:
         restarts = f", {_count(result.restarts, 'restart')}" if result.restarts else ""
         ranks = f" of {result.ranks // result.replicas} ranks" if result.ranks > result.replicas else ""
         where = f"{_count(result.replicas, 'replica')}{ranks} on the {str(result.device).upper()}{restarts}"
-        rows.append(
-            ("ran", f"{result.precision} with {' and '.join(result.backends)}, {where}, {result.check.batching}")
-        )
-        rows.append(
-            ("check", f"{_count(result.check.rows, 'row')} against the plain fp32 model, each alone and unpadded")
-        )
-        for fetch in result.check.fetches:
+        rows.append(("ran", f"{result.precision} with {' and '.join(result.backends)}, {where}, {check.batching}"))
+        rows.append(("check", f"{_count(check.rows, 'row')} against the plain fp32 model, each alone and unpadded"))
+        for fetch in check.fetches:
             labels = f", {_count(fetch.changed_labels, 'changed label')}" if fetch.changed_labels else ""
             rows.append(("", f"{fetch.fetch}: error {fetch.error:.2g}, tolerance {fetch.tolerance:g}{labels}"))
     return _table(rows)
+
+
+def _scored(result: Summary) -> str:
+    if not result.scored_rows:
+        return "nothing was left to score"
+    rate = result.scored_rows / result.scoring_seconds
+    return f"{_count(result.scored_rows, 'row')} in {result.seconds:.1f} s ({rate:,.0f} rows/s once running)"
 
 
 def plan(result: JobPlan) -> str:
@@ -76,12 +64,12 @@ def plan(result: JobPlan) -> str:
         ("passes", ", ".join(f"{report.name} ({report.changes})" for report in analysed.passes)),
     ]
     for number, profile in enumerate(analysed.profiles):
-        rows.append(
-            ("" if number else "shapes", ", ".join(f"{name} {_range(known.shape)}" for name, known in profile.items()))
-        )
+        shapes = ", ".join(f"{name} {_range(known.shape)}" for name, known in profile.items())
+        rows.append(("" if number else "shapes", shapes))
     for number, rank in enumerate(analysed.ranks):
-        memory = f"{_size(rank.weight_bytes)} of weights and about {_size(rank.activation_bytes or 0)} of activations"
-        rows.append((f"rank {number}", f"{memory}, in {_count(len(rank.partitions), 'partition')}"))
+        weights, activations = byte_size(rank.weight_bytes), byte_size(rank.activation_bytes or 0)
+        partitions = _count(len(rank.partitions), "partition")
+        rows.append((f"rank {number}", f"{weights} of weights and about {activations} of activations, in {partitions}"))
         lines = _instructions(rank, result.fetched, analysed.rings)
         if len(lines) > _MOST_LINES:
             lines[_MOST_LINES - 3 : -2] = [f"... {len(lines) - _MOST_LINES + 1} more; --json has them all"]
@@ -91,11 +79,9 @@ def plan(result: JobPlan) -> str:
 
 
 def detached(result: Detached) -> str:
-    commands = [
-        (verb, f"ray job {verb}{' --follow' * (verb == 'logs')} --address {result.address} {result.id}")
-        for verb in ("logs", "stop")
-    ]
-    return _table([("started", f"{result.id}; it goes on without this machine"), *commands])
+    job = f"--address {result.address} {result.id}"
+    started = f"{result.id}; it goes on without this machine"
+    return _table([("started", started), ("follow", f"ray job logs --follow {job}"), ("stop", f"ray job stop {job}")])
 
 
 def _batches(rules: BatchRules) -> str:
@@ -120,5 +106,5 @@ def _instructions(rank: RankPlan, fetched: tuple[str, ...], rings: Rings) -> lis
         commonest = [f"{count} {name}" for name, count in partition.operators.items()]
         nodes = _count(sum(partition.operators.values()), "node")
         listed = ", ".join(commonest[:5]) + (", ..." if len(commonest) > 5 else "")
-        lines.append(f"run on {partition.backend}: {nodes} ({listed}), {_size(partition.weight_bytes)}")
+        lines.append(f"run on {partition.backend}: {nodes} ({listed}), {byte_size(partition.weight_bytes)}")
     return lines

@@ -18,7 +18,7 @@ from distinfer.data.codec import RowDecoder, RowEncoder
 from distinfer.data.dataset import InputFile
 from distinfer.data.output.writers import open_part
 from distinfer.data.sampling import draw_sample
-from distinfer.errors import Refused, RowFault, one_line
+from distinfer.errors import Refused, RowFault, byte_size, one_line
 from distinfer.fleet.order import Draft, LoadReport, Variant, WorkOrder
 from distinfer.job.schema import FP32_TOLERANCE, LOW_PRECISION_TOLERANCE
 from distinfer.models.locate import load_programs
@@ -108,7 +108,7 @@ class Examiner:
     def _draft(self, key: str, variant: Variant, machine: Machine) -> Draft:
         job, reference = self._order.job, self._reference
         if job.fetch is None and (size := sizing.mean_bytes(reference.expected)) > MOST_DEFAULT_ROW_BYTES:
-            raise Refused(f"the model's outputs take {size / 1e6:.1f} MB a row; say what to fetch", ("fetch",))
+            raise Refused(f"the model's outputs take {byte_size(size)} a row; say what to fetch", ("fetch",))
         rules = sizing.batch_rules(
             job.batch,
             reference,

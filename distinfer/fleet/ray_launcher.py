@@ -62,7 +62,7 @@ def growth() -> dict[str, int]:
 
 def require_reach(storage: Storage, nodes: Sequence[Node]) -> None:
     """A node that does not answer in time is asked again when it gets a rank."""
-    ask = ray.remote(num_cpus=0)(_refusal)
+    ask = ray.remote(num_cpus=0)(Storage.refusal)
     answers = [
         ask.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False)).remote(storage)
         for node in nodes
@@ -70,10 +70,6 @@ def require_reach(storage: Storage, nodes: Sequence[Node]) -> None:
     for answer in ray.wait(answers, num_returns=len(answers), timeout=_REACH_SECONDS)[0] if answers else ():
         with suppress(Lost):
             mapped(answer.future(), _raised, _translated).result()
-
-
-def _refusal(storage: Storage) -> Refused | None:
-    return storage.refusal()
 
 
 class RayLauncher:

@@ -1,6 +1,12 @@
 """A model's face, as plain data: what it takes and what it can give."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+
+def fits(wanted: Sequence[int | None], shape: Sequence[int]) -> bool:
+    """None stands for any size."""
+    return len(wanted) == len(shape) and all(a in (None, b) for a, b in zip(wanted, shape, strict=True))
 
 
 @dataclass(frozen=True)

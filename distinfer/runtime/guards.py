@@ -1,6 +1,7 @@
 """Refuses results that would be written as plausible values and are none."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,15 +17,14 @@ def require_meaningful(outputs: Mapping[str, Array], tails: Sequence[Tail], prec
             raise RowFault(f"the result is not finite in {precision}; fp32 may hold it")
         for name, cast in tail.guards.items():
             total, least, greatest = outputs[name].astype(np.float64).T
-            to_float = cast is not None and cast.startswith("float")
-            if not to_float and np.isnan(total).any():
+            if not (cast or "").startswith("float") and np.isnan(total).any():
                 raise RowFault(f"the scores of '{tail.name}' hold a NaN")
-            if cast not in (None, "bool"):
-                limits = np.finfo(cast) if to_float else np.iinfo(cast)
-                beyond = (least < float(limits.min), greatest > float(limits.max))
-                # An infinity is a float like any other.
-                if any(
-                    (over & (np.isfinite(end) | (not to_float))).any()
-                    for over, end in zip(beyond, (least, greatest), strict=True)
-                ):
-                    raise RowFault(f"'{tail.name}' has a value that {cast} cannot hold")
+            if cast and not _holds(np.dtype(cast), least, greatest):
+                raise RowFault(f"'{tail.name}' has a value that {cast} cannot hold")
+
+
+def _holds(kind: np.dtype[Any], least: Array, greatest: Array) -> bool:
+    if kind.kind == "f":  # to which an infinity is a value like any other
+        ends = np.concatenate([least, greatest])
+        return not (np.abs(ends[np.isfinite(ends)]) > float(np.finfo(kind).max)).any()
+    return kind.kind == "b" or not ((least < np.iinfo(kind).min) | (greatest > np.iinfo(kind).max)).any()

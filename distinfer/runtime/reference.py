@@ -8,6 +8,7 @@ import numpy as np
 
 from distinfer.errors import Refused, RowFault
 from distinfer.program.edits import Tail
+from distinfer.program.signature import fits
 from distinfer.runtime.batching import BatchRules, Mode
 from distinfer.runtime.check import compare
 from distinfer.runtime.layouts import find_layouts
@@ -113,7 +114,7 @@ class Reference:
 
     def _together(self, rows: list[Row], padding: Mapping[str, Padding]) -> list[Row]:
         outputs = self._batch(row_set := RowSet.of(rows, padding), self.fewest_rows)
-        if not all(layout.allows(outputs[name].shape[1:]) for name, layout in self.layouts.items()):
+        if not all(fits(layout.shape, outputs[name].shape[1:]) for name, layout in self.layouts.items()):
             raise RowFault("an output's shape depends on the batch")
         return split_rows([(np.arange(len(rows)), outputs)], self.layouts, row_set)
 

@@ -22,9 +22,6 @@ class Layout:
     shape: tuple[int | None, ...]
     follows: dict[int, str] = field(default_factory=dict)
 
-    def allows(self, shape: tuple[int, ...]) -> bool:
-        return len(shape) == len(self.shape) and all(a in (None, b) for a, b in zip(self.shape, shape, strict=True))
-
 
 @dataclass
 class Outcome(Generic[T]):

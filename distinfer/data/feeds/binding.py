@@ -22,7 +22,7 @@ from distinfer.errors import KeyPath, Refused, listing, suggest
 from distinfer.job.feed import ColumnFeed, ColumnsFeed, FeedEntry, ImageFeed, PythonFeed, TextFeed, ValueFeed
 from distinfer.models.locate import LocatedModel
 from distinfer.program.edits import Pixels
-from distinfer.program.signature import TensorSpec
+from distinfer.program.signature import TensorSpec, fits
 
 
 def require_columns(names: Sequence[str], dataset: Dataset, at: KeyPath) -> None:
@@ -106,18 +106,18 @@ class BoundFeeds:
         else:
             self.feeds.append(self._python(entry, route, at))
 
-    def _require_type(self, names: Sequence[str], fits: Callable[[pa.DataType], bool], need: str, at: KeyPath) -> None:
+    def _require_type(self, names: Sequence[str], suits: Callable[[pa.DataType], bool], need: str, at: KeyPath) -> None:
         require_columns(names, self._dataset, at)
         for field in self._dataset.schema(names):
-            if not pa.types.is_null(element_type(field.type)[0]) and not fits(plain_type(field.type)):
+            if not pa.types.is_null(element_type(field.type)[0]) and not suits(plain_type(field.type)):
                 raise Refused(f"the column '{field.name}' is {field.type}, but {need}", at)
 
     def _column(self, entry: ColumnFeed, route: Route, at: KeyPath) -> Feed:
         spec = route["to"]
-        fits = is_text if spec.dtype == "object" else is_number
+        suits = is_text if spec.dtype == "object" else is_number
         hint = "; to tokenise it, use 'text'" if "int" in (spec.dtype or "") else ""
         self._require_type(
-            [entry.column], lambda kind: fits(element_type(kind)[0]), f"'{spec.name}' is {spec}{hint}", (*at, "column")
+            [entry.column], lambda kind: suits(element_type(kind)[0]), f"'{spec.name}' is {spec}{hint}", (*at, "column")
         )
         if entry.pad is not None:
             self._require_type(
@@ -196,11 +196,6 @@ def _constant(value: Any, spec: TensorSpec, at: KeyPath) -> np.ndarray:
     array, lost = converted(given, spec.dtype)
     if spec.shape is not None and not array.ndim:
         array = np.broadcast_to(array, [size or 1 for size in spec.shape])
-    wanted = array.shape if spec.shape is None else spec.shape
-    if (
-        lost is not None
-        or len(wanted) != array.ndim
-        or any(a not in (None, b) for a, b in zip(wanted, array.shape, strict=True))
-    ):
+    if lost is not None or not (spec.shape is None or fits(spec.shape, array.shape)):
         raise misfit
     return array

@@ -19,6 +19,7 @@ from distinfer.data.reader import Window
 from distinfer.data.steps import is_about_the_path
 from distinfer.errors import JobFailed, RowFault, one_line
 from distinfer.job.feed import Resize
+from distinfer.program.signature import fits
 from distinfer.runtime.rows import Array, Ragged, RowSet
 
 _MOST_PIXELS = 80_000_000
@@ -67,9 +68,7 @@ class Images(Feed):
             (height, width) = settings.crop
             top, left = (image.height - height) // 2, (image.width - width) // 2
             image = image.crop((left, top, left + width, top + height))
-        if any(
-            need not in (None, size) for need, size in zip(settings.required, (image.height, image.width), strict=True)
-        ):
+        if not fits(settings.required, (image.height, image.width)):
             raise RowFault(f"comes out {image.height} high and {image.width} wide, which the model does not take")
         pixels = np.asarray(image).reshape(image.height, image.width, -1)
         return pixels[..., ::-1] if settings.channels == "bgr" else pixels

@@ -6,7 +6,7 @@ from typing import Any
 from distinfer.errors import KeyPath, Refused
 from distinfer.job.feed import ImageFeed, Resize
 from distinfer.program.edits import Pixels
-from distinfer.program.signature import TensorSpec
+from distinfer.program.signature import TensorSpec, fits
 
 _RESAMPLING = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
 _WARPED_FROM = 384  # with `crop_pct`, sizes from here on are stretched and not cropped
@@ -45,11 +45,10 @@ def settle(entry: ImageFeed, config: dict[str, Any], spec: TensorSpec, at: KeyPa
     if resize is None and crop is None and required[0] and required[1]:
         resize = Resize(size=(required[0], required[1]))
     final = crop or (resize.size if resize else None)
-    if final and any(need not in (None, size) for need, size in zip(required, final, strict=True)):
+    if final and not fits(required, final):
         raise Refused(f"images come out {final[0]} high and {final[1]} wide, but '{spec.name}' is {spec}", at)
-    return ImageSettings(resize, crop, resample, channels, required), _pixels(
-        entry, config, spec, count, channels_first, at
-    )
+    pixels = _pixels(entry, config, spec, count, channels_first, at)
+    return ImageSettings(resize, crop, resample, channels, required), pixels
 
 
 def _pixels(entry: ImageFeed, config: dict[str, Any], spec: TensorSpec, count: int, first: bool, at: KeyPath) -> Pixels:

@@ -55,14 +55,9 @@ class OutputFolder:
             return
         state = State.read(self._own / "job.json")
         if self._success.name in names:
-            state = replace(
-                state, shards=[StoredShard(shard.key, shard.ranges, accepted=True) for shard in state.shards]
-            )
-        counts = {
-            key: int(count)
-            for key, _, count in (name.partition("-") for name in _names_in(self._own / "failed"))
-            if count.isdecimal()
-        }
+            state = replace(state, shards=[StoredShard(s.key, s.ranges, accepted=True) for s in state.shards])
+        marks = (name.partition("-") for name in _names_in(self._own / "failed"))
+        counts = {key: int(count) for key, _, count in marks if count.isdecimal()}
         self.state = state
         self.failed = {s.key: counts.get(s.key, 0) for s in state.shards if f"{_PREFIX}{s.key}{state.suffix}" in names}
 
