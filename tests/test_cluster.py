@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
@@ -73,6 +74,13 @@ def assert_every_row_once(job):
     assert result["id"].to_pylist() == list(range(len(TEXTS)))
     assert_close(result["embedding"], reference.embeddings(job / "model", map(models.token_inputs, TEXTS)))
     assert (job.output / "_SUCCESS").exists()
+
+
+@needs_hosts
+def test_head_has_what_keeps_ray_from_probing_for_a_cloud(cluster):
+    family = psutil.Process(cluster.nodes[0].pid).children()
+    (server,) = [member for member in family if "dashboard/dashboard.py" in " ".join(member.cmdline()[:2])]
+    assert Path(server.environ()["HOME"], "ray_bootstrap_config.yaml").exists()
 
 
 @needs_hosts

@@ -77,7 +77,8 @@ class Cutter:
             _best_path(stages.memory, n, np.maximum)[0]
             for n in range(1, min(max(_MOST_STAGES, count + 1), len(stages.places)))
         ]
-        cause = f"a rank has {byte_size(limit)}, and with {count} stage{'s' * (count > 1)} one needs {byte_size(least[count - 1])}"
+        split = f"with {count} stage{'s' * (count > 1)}"
+        cause = f"a rank has {byte_size(limit)}, and {split} one needs {byte_size(least[count - 1])}"
         enough = next((n for n, needed in enumerate(least, 1) if needed <= limit and n > count), None)
         if enough is None:
             advice = "set a smaller 'batch', a lower 'precision' or 'parallel.tensor'"

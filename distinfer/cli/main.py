@@ -64,5 +64,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _INTERRUPTED
     describe = getattr(render, {"submit": "summary", "plan": "plan", "detach": "detached"}[options.function])
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` ends it quietly
     print(json.dumps(asdict(result)) if options.json else describe(result))
     return 0
