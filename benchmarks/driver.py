@@ -61,6 +61,9 @@ class Fleet:
     def slots(self):
         return self._demand.slots(self._nodes if self.report else self._nodes[:1])
 
+    def shrunk(self, replica):
+        return None
+
     def launch(self, slot, ranks=None):
         replica = StandIn(self, slot.node)
         if not self.report:

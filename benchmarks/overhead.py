@@ -67,11 +67,14 @@ def bare_rate(model: Path, texts: list[str], tokens: int, threads: int) -> float
 
 def text_job(work: Workspace, rows: int) -> None:
     model, texts = minilm(), data.texts(rows, mean_words=57, most_words=400)
-    settings = [(tokens, threads) for tokens in (512, 2048) for threads in sorted({1, count_cores()})]
-    best = max(settings, key=lambda setting: bare_rate(model, texts[:400], *setting))
+    # Cores may share each batch or take one each. The two are close, so both get the whole input.
+    settings = [
+        (max((512, 2048), key=lambda tokens: bare_rate(model, texts[:400], tokens, threads)), threads)
+        for threads in sorted({1, count_cores()})
+    ]
     feed = [{"text": "text", "max_length": MAX_LENGTH}]
     work.define(str(model), {"id": range(rows), "text": texts}, 4, feed=feed, fetch=EMBED["fetch"], keep=["id"])
-    bare = bare_rate(model, texts, *best)
+    bare, best = max((bare_rate(model, texts, *setting), setting) for setting in settings)
     seconds, summary = timed(work, cold=True)
     print(f"text, {rows:,} rows: bare engine {bare:.1f} rows/s ({best[0]} tokens a batch, {best[1]} threads each)")
     for name, rate in (
