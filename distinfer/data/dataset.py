@@ -13,7 +13,7 @@ from distinfer.data.ahead import ahead
 from distinfer.data.column_types import common_type, with_wide_dictionaries
 from distinfer.data.formats import FORMATS
 from distinfer.errors import Refused, listing, one_line
-from distinfer.job.schema import Input
+from distinfer.job.storage import Input
 
 _AT = ("input",)
 _LATER_SUFFIXES = {".csv", ".tsv", ".jsonl", ".ndjson"}

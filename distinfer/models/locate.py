@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from distinfer.cache import FileSet
 from distinfer.errors import KeyPath, Refused, listing, suggest
-from distinfer.job.schema import Model
+from distinfer.job.model import Model
 from distinfer.models.folder import SIDE_FILES, ModelFolder
 from distinfer.models.onnx_file import load_onnx
 from distinfer.models.ranks import RankPrograms, graph_name, rank_folders

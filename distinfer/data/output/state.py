@@ -3,8 +3,9 @@
 import base64
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.ipc
@@ -35,6 +36,7 @@ class State:
     suffix: str
     schema: pa.Schema | None
     shards: list[StoredShard]
+    chosen: dict[str, Any] = field(default_factory=dict)  # what the first run measured, and later ones keep
 
     def encode(self) -> bytes:
         files = {
@@ -48,6 +50,7 @@ class State:
             "folder": self.folder,
             "suffix": self.suffix,
             "schema": None if self.schema is None else base64.b64encode(self.schema.serialize()).decode(),
+            "chosen": self.chosen,
             "files": [[stamp.path, stamp.size, stamp.modified_ns] for stamp in files],
             "shards": [
                 [shard.key, shard.accepted, [[files[stamp], start, stop] for stamp, start, stop in shard.ranges]]
@@ -72,7 +75,7 @@ class State:
                 raise ValueError("a part's name")
             schema = document["schema"] and pa.ipc.read_schema(pa.py_buffer(base64.b64decode(document["schema"])))
             fields = (document[key] for key in ("fingerprint", "model", "revision", "folder", "suffix"))
-            return cls(*fields, schema, shards)  # type: ignore[call-arg]
+            return cls(*fields, schema, shards, dict(document.get("chosen", {})))  # type: ignore[call-arg]
         except (ValueError, KeyError, IndexError, TypeError, AttributeError, pa.ArrowException):
             raise Refused(
                 f"the job state {path} is damaged; move the output away to start afresh", ("output",)

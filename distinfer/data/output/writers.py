@@ -14,7 +14,7 @@ import pydantic_core
 from distinfer.data.arrays import element_type, is_text
 from distinfer.data.column_types import map_type
 from distinfer.errors import JobFailed, one_line
-from distinfer.job.schema import Output
+from distinfer.job.storage import Output
 
 Write = Callable[[pa.Table], None]
 _ROW_GROUP_BYTES = 32 << 20
