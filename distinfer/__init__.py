@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from distinfer.api.plan import plan
     from distinfer.api.submit import submit
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["DistinferError", "JobFailed", "Refused", "TryLater", "detach", "plan", "submit"]
 
 # These libraries call home unless told otherwise before they are imported.

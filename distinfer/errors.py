@@ -36,6 +36,14 @@ class RowFault(Exception):
     """Some row among those given cannot be scored; the others can."""
 
 
+class Alarm(RowFault):
+    """A fast form of the model cannot be trusted with some row among those given. The plain one can."""
+
+
+class TooLarge(RowFault):
+    """A batch did not fit in memory. It passes between ranks as a fault does, but no row is to blame."""
+
+
 class Lost(Exception):
     """A worker has died or is stuck. No row is to blame, and its replica starts again."""
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from distinfer.backends import devices  # importing distinfer first switches telemetry off
-from tests.support import models, stand_in_gpu, thread_ranks
+from tests.support import models, thread_ranks
+from tests.support import stand_in as stand_in_gpu
 from tests.support.jobs import Workspace
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"

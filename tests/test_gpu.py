@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import distinfer
-from tests.support import data, models, reference, stand_in_gpu
+from tests.support import data, models, reference
 from tests.support.jobs import EMBED, FEATURES, assert_close, matrix
+from tests.support.stand_in import tensorrt as stand_in_tensorrt
 
 precisions = pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("fp16", 2e-2)])
 DET_IN_THE_MIDDLE = """(float[N, H, 4] x) => (float[N, H] y) {
@@ -83,7 +84,7 @@ def test_shape_that_crosses_partitions(gpu, work, encoder, relative_error):
 
 
 def test_outputs_whose_size_is_told_only_while_running(stand_in, work, mlp, monkeypatch):
-    monkeypatch.setattr(stand_in_gpu._Engine, "is_data_dependent", True)
+    monkeypatch.setattr(stand_in_tensorrt._Engine, "is_data_dependent", True)
     table = data.features(50)
     assert_close(work.score(mlp, table, feed=FEATURES, device="gpu")["score"], reference.tabular(mlp, table))
 
@@ -151,9 +152,9 @@ def test_engine_that_does_not_load_leads_to_the_next_backend(stand_in, work, mlp
 
 
 def test_engine_with_wrong_values_never_writes_a_row(stand_in, work, mlp, monkeypatch):
-    run = stand_in_gpu._Context._run
+    run = stand_in_tensorrt._Context._run
     monkeypatch.setattr(
-        stand_in_gpu._Context, "_run", lambda self: {name: 1.01 * value for name, value in run(self).items()}
+        stand_in_tensorrt._Context, "_run", lambda self: {name: 1.01 * value for name, value in run(self).items()}
     )
     table = data.features(50)
     with pytest.raises(distinfer.Refused, match="fp32 on TensorRT failed the check"):

@@ -34,6 +34,9 @@ class Device:
     def __init__(self, rule):
         self.accepts = rule
 
+    def passes(self, lowering):
+        return {}
+
     def refusals(self, partition):
         return {}
 

@@ -36,7 +36,7 @@ def engines(work, *overrides, gpu=None, **options):
     from distinfer.backends.tensorrt.builder import EngineBuilder
 
     builder = EngineBuilder(Cache(), TensorRT(**options), gpu)
-    return [builder.engine(p.graph, p.profiles) for p in partitions(work, *overrides) if p.backend == "tensorrt"]
+    return [builder.engine(p.form, p.profiles) for p in partitions(work, *overrides) if p.backend == "tensorrt"]
 
 
 def test_partitions_round_an_unsupported_operator(work):
@@ -139,5 +139,5 @@ def test_minilm_is_one_engine_with_a_profile_for_each_band_of_lengths(work, mini
     (only,) = partitions(work)
     assert [profile["input_ids"].shape.high for profile in only.profiles] == [(2048, 32), (496, 128), (127, 512)]
     assert len(engines(work)) == 1
-    weights = onnx.load(cache_folder / only.graph / "model.onnx", load_external_data=False).graph.initializer
+    weights = onnx.load(cache_folder / only.form / "model.onnx", load_external_data=False).graph.initializer
     assert any(weight.data_type == onnx.TensorProto.FLOAT16 for weight in weights) == (precision == "fp16")

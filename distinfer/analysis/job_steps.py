@@ -1,12 +1,15 @@
 """Compiles the job's pre- and post-processing into the graph, so that it runs on the device."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
+from distinfer.analysis.widening import widen
 from distinfer.program.edits import ROUNDING_STEPS, Edits, Pixels, Tail
 from distinfer.program.graph import Builder, Program, values_by_name
+from distinfer.program.signature import is_exotic
 
 PREFIX = "job"
 _FLOAT = ir.DataType.FLOAT
@@ -24,13 +27,15 @@ def share_out(edits: Edits, programs: Sequence[Program]) -> list[Edits]:
         for mask in (inputs[name] for name in {tail.mask for tail in tails} - own if name in inputs):
             program.graph.inputs.append(ir.Value(name=mask.name, type=mask.type, shape=mask.shape))
         constants = {name: data for name, data in edits.constants.items() if name in own}
-        shares.append(Edits(tails, constants, {name: how for name, how in edits.pixels.items() if name in own}))
+        pixels = {name: how for name, how in edits.pixels.items() if name in own}
+        shares.append(replace(edits, tails=tails, constants=constants, pixels=pixels))
     return shares
 
 
 def add_job_steps(program: Program, edits: Edits) -> int:
     """Afterwards every input is per row and the outputs are the tails'. Returns how many nodes it added."""
     graph, before = program.graph, len(program.graph)
+    widen(program)
     build, values = Builder(program, PREFIX), values_by_name(program)
     for mask in sorted({tail.mask for tail in edits.tails if tail.mask and tail.mask not in values}):
         values[mask] = ir.val(mask, ir.DataType.INT64, [None, None])
@@ -42,10 +47,19 @@ def add_job_steps(program: Program, edits: Edits) -> int:
         value = values[name]
         value.replace_all_uses_with(build.constant(data, value.dtype or _FLOAT))
         graph.inputs.remove(value)
+    for value in [value for value in graph.inputs if value.name not in edits.pixels]:
+        if _is_exotic(value) or value.name in edits.half_inputs:
+            _take_as(build, value, _FLOAT if _is_exotic(value) else ir.DataType.FLOAT16)
     for name, pixels in edits.pixels.items():
         _take_pixels(build, values[name], pixels)
     graph.sort()
     return len(graph) - before
+
+
+def _take_as(build: Builder, given: ir.Value, dtype: ir.DataType) -> None:
+    other = ir.val(given.name, dtype, given.shape)
+    given.replace_all_uses_with(build.cast(other, given.dtype or _FLOAT))
+    build.graph.inputs[list(build.graph.inputs).index(given)] = other
 
 
 def _take_pixels(build: Builder, image: ir.Value, pixels: Pixels) -> None:
@@ -103,8 +117,7 @@ def _add_tail(build: Builder, tail: Tail, values: dict[str, ir.Value]) -> None:
 
 
 def _is_exotic(value: ir.Value) -> bool:
-    """Such as bfloat16 and float8, which neither NumPy nor Arrow has."""
-    return bool(value.dtype and value.dtype.numpy().isbuiltin != 1)
+    return bool(value.dtype and is_exotic(value.dtype.numpy()))
 
 
 def _extremes(build: Builder, value: ir.Value) -> ir.Value:

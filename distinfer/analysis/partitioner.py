@@ -8,13 +8,17 @@ from itertools import groupby
 
 import onnx_ir as ir
 
+from distinfer.analysis.alarms import alarm_of
 from distinfer.analysis.grouping import Group, group_nodes
 from distinfer.analysis.observer import Observer
 from distinfer.analysis.rank_work import RankWork
+from distinfer.analysis.running import run_passes
 from distinfer.analysis.shape_ranges import Envelope, profile_of
+from distinfer.analysis.simplify import remove_unused
 from distinfer.cache import Cache
 from distinfer.job.schema import Partitioning
 from distinfer.program.graph import Program, extract, name_of, reads, save, weight_bytes
+from distinfer.program.lowering import Lowering
 from distinfer.program.plan import Collective, Partition, RankPlan
 from distinfer.program.support import Support
 
@@ -36,6 +40,8 @@ class Partitioner:
     observer: Observer
     envelopes: Sequence[Envelope]
     cache: Cache
+    lowering: Lowering
+    changes: Counter[str] = field(default_factory=Counter)  # by the backends' own passes
     notes: list[str] = field(default_factory=list)
 
     def __call__(self, work: RankWork) -> RankPlan:
@@ -66,7 +72,8 @@ class Partitioner:
         self.notes.extend(f"{self.backends[0].name} does not take {op_type}" for op_type in passed_over)
         while True:
             groups = group_nodes(candidates, self.options.min_nodes)
-            partitions = [self._save(work, group, readers) for group in groups]
+            changes = Counter[str]()
+            partitions = [self._save(work, group, readers, changes) for group in groups]
             refused = False
             for group, partition in zip(groups, partitions, strict=True):
                 reasons = self.backends[group.backend].refusals(partition)
@@ -77,6 +84,7 @@ class Partitioner:
                     f"{partition.backend} refuses {n or 'a subgraph'}: {why}" for n, why in reasons.items()
                 )
             if not refused:
+                self.changes.update(changes)
                 return partitions
 
     def _excluded(self, node: ir.Node) -> bool:
@@ -86,7 +94,9 @@ class Partitioner:
         better = [] if self._excluded(node) else self.backends[:-1]
         return [*(number for number, backend in enumerate(better) if backend.accepts(node)), len(self.backends) - 1]
 
-    def _save(self, work: RankWork, group: Group, readers: dict[ir.Value, set[ir.Node]]) -> Partition:
+    def _save(
+        self, work: RankWork, group: Group, readers: dict[ir.Value, set[ir.Node]], changes: Counter[str]
+    ) -> Partition:
         inside, backend = set(group.nodes), self.backends[group.backend]
         outer = (
             v for node in group.nodes for v in reads(node) if v.producer() not in inside and not v.is_initializer()
@@ -98,13 +108,23 @@ class Partitioner:
         part = extract(work.program, group.nodes, results)
         envelopes = self.envelopes if backend.needs_shapes else ()
         profiles = [profile_of(given, envelope, self.observer, work.source) for envelope in envelopes]
+        plain = self.cache.add(partial(save, part))
+        # What a better backend leaves to the last resort runs there in fp32.
+        lowering = self.lowering if group.backend < max(1, len(self.backends) - 1) else Lowering()
+        own_changes = run_passes(part, backend.passes(lowering))
+        changes.update(own_changes)
+        if is_lowered := any(own_changes.values()):
+            remove_unused(part)
         return Partition(
             backend=backend.name,
             on_gpu=backend.on_gpu,
-            graph=self.cache.add(partial(save, part)),
+            graph=plain,
+            precision=lowering.precision,
+            lowered=self.cache.add(partial(save, part)) if is_lowered else None,
+            alarm=alarm_of(part) if is_lowered else None,
             inputs=tuple(map(name_of, part.graph.inputs)),
             outputs=tuple(map(name_of, results)),
-            operators=dict(Counter(node.op_type for node in group.nodes).most_common()),
+            operators=dict(Counter(node.op_type for node in part.graph).most_common()),
             weight_bytes=weight_bytes(part.graph.initializers.values()),
             profiles=tuple(profile for number, profile in enumerate(profiles) if profile not in profiles[:number]),
         )

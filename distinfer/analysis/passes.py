@@ -1,7 +1,8 @@
 """The list of passes, from a loaded model to a plan."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
@@ -11,22 +12,20 @@ from distinfer.analysis.job_steps import add_job_steps, share_out
 from distinfer.analysis.observer import Arrays, Evaluate, Observer
 from distinfer.analysis.partitioner import Partitioner, nodes_touching
 from distinfer.analysis.pipeline import Cutter
-from distinfer.analysis.precision import to_fp16
 from distinfer.analysis.rank_work import RankWork, as_given, in_stages
+from distinfer.analysis.running import run_passes
 from distinfer.analysis.shape_ranges import Workload, input_profile
 from distinfer.analysis.simplify import place_weights, remove_unused, simplify
 from distinfer.cache import Cache
-from distinfer.errors import DistinferError, Refused, RowFault, byte_size, one_line
+from distinfer.errors import Refused, byte_size
 from distinfer.job.schema import Partitioning
 from distinfer.program.edits import Edits
 from distinfer.program.graph import Program, values_by_name
 from distinfer.program.inference import infer_shapes
+from distinfer.program.lowering import Lowering
 from distinfer.program.plan import PassReport, Plan
-from distinfer.program.support import Support
+from distinfer.program.support import Pass, Support
 from distinfer.program.topology import Topology
-
-# A pass changes the program in place, and returns how many changes it made.
-Pass = Callable[[Program], int]
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Analysis:
     workload: Workload
     evaluate: Evaluate
     cache: Cache
-    precision: str = "fp32"
+    lowering: Lowering = field(default_factory=Lowering)
     partitioning: Partitioning = field(default_factory=Partitioning)
     excluded_nodes: Sequence[str] = ()
     topology: Topology = field(default_factory=Topology)
@@ -51,17 +50,14 @@ class Analysis:
         passes: dict[str, Pass] = {"add job steps": lambda program: add_job_steps(program, edits)}
         # Simplifying would merge two receives that look alike.
         passes |= {"remove unused": remove_unused} if ready_made else {"simplify": simplify}
-        passes["infer shapes"] = infer_shapes
-        if self.precision == "fp16":
-            passes["fp16"] = to_fp16
-        return passes | {"place weights": place_weights}
+        return passes | {"infer shapes": infer_shapes, "place weights": place_weights}
 
     def plan(self, loaded: Sequence[Program]) -> Plan:
         """`loaded` is the model, or its ready-made program for each rank."""
-        ready_made, changes, notes = len(loaded) > 1, dict[str, int](), list[str]()
+        ready_made, changes, notes = len(loaded) > 1, Counter[str](), list[str]()
         programs = [program.clone() for program in loaded]
         for program, edits in zip(programs, share_out(self.edits, programs), strict=True):
-            self._run_passes(program, self.passes(edits, ready_made), changes)
+            changes.update(run_passes(program, self.passes(edits, ready_made)))
         if ready_made:
             observer = self._observer(programs, self.topology)
             work = as_given(programs)
@@ -73,7 +69,9 @@ class Analysis:
         tensors = self.partitioning.exclude_tensors
         excluded = frozenset(self.excluded_nodes).union(*(nodes_touching(program, tensors) for program in loaded))
         envelopes = self.workload.envelopes
-        partition = Partitioner(self.backends, self.partitioning, excluded, observer, envelopes, self.cache, notes)
+        partition = Partitioner(
+            self.backends, self.partitioning, excluded, observer, envelopes, self.cache, self.lowering, changes, notes
+        )
         ranks = [replace(partition(own), activation_bytes=self._activations(own, observer)) for own in work]
         changes["partition"] = sum(len(rank.partitions) for rank in ranks)
         for number, rank in enumerate(ranks if ready_made else ()):
@@ -88,16 +86,6 @@ class Analysis:
             profiles=tuple(map(input_profile, envelopes)),
             notes=tuple(dict.fromkeys(notes)),
         )
-
-    def _run_passes(self, program: Program, passes: dict[str, Pass], changes: dict[str, int]) -> None:
-        for name, run in passes.items():
-            try:
-                changes[name] = changes.get(name, 0) + run(program)
-            except (DistinferError, OSError, RowFault):
-                raise
-            except Exception as error:
-                done, cause = ", ".join(changes) or "none", one_line(error.__cause__ or error)
-                raise Refused(f"the pass '{name}' failed (passes before it: {done}): {cause}", ("model",)) from error
 
     def _observer(self, programs: Sequence[Program], topology: Topology) -> Observer:
         return Observer(programs, topology.rings, self.evaluate, self.workload.envelopes[0].low.rows)
@@ -116,7 +104,7 @@ class Analysis:
             return [run(e.batch(min(e.rows, low.rows + n))) for n, e in enumerate([low, *others, others[0]])]
 
         sharded = shard(program, ranks, probe)
-        changes |= {f"shard {kind}": count for kind, count in sharded.blocks.items()}
+        changes.update({f"shard {kind}": count for kind, count in sharded.blocks.items()})
         notes += sharded.notes
         return sharded.programs
 
@@ -126,7 +114,7 @@ class Analysis:
             return [0, len(nodes)]
         changes["pipeline cuts"] = stages - 1
         sizes = (observer.sizes(example, 0) for example in (self.workload.typical, self.workload.largest))
-        cutter = Cutter(nodes, next(sizes), next(sizes), self.backends[0].on_gpu)
+        cutter = Cutter(nodes, next(sizes), next(sizes), self.backends[0].on_gpu, self._shrinkage)
         if not self.cuts:
             return cutter.balanced(stages, self.memory)
         return cutter.named({name: _place_after(name, loaded, nodes) for name in self.cuts}, self.memory)
@@ -134,7 +122,13 @@ class Analysis:
     def _activations(self, work: RankWork, observer: Observer) -> int | None:
         if not self.measure and self.memory == math.inf:
             return None
-        return activation_bytes(live_bytes(work.nodes, observer.sizes(self.workload.largest, work.source))[0])
+        live = live_bytes(work.nodes, observer.sizes(self.workload.largest, work.source))[0]
+        return activation_bytes(live * self._shrinkage)
+
+    @property
+    def _shrinkage(self) -> float:
+        """Sizes are those of the plain program. A quantised one keeps some tensors whole, so it counts as halves."""
+        return 1.0 if self.lowering.precision == "fp32" else 0.5
 
 
 def _place_after(tensor: str, loaded: Program, nodes: Sequence[ir.Node]) -> int:

@@ -36,8 +36,10 @@ class _Stages:
 class Cutter:
     """A place is the number of nodes before it, in the program's own order."""
 
-    def __init__(self, nodes: Sequence[ir.Node], typical: Sizes, largest: Sizes, on_gpu: bool) -> None:
-        self._nodes, self._on_gpu = nodes, on_gpu
+    def __init__(
+        self, nodes: Sequence[ir.Node], typical: Sizes, largest: Sizes, on_gpu: bool, shrinkage: float
+    ) -> None:
+        self._nodes, self._on_gpu, self._shrinkage = nodes, on_gpu, shrinkage
         self._work = np.cumsum([0, *(node_time(node, typical, on_gpu) for node in nodes)])
         self._crossing, self._allowed = live_bytes(nodes, typical)
         self._live = live_bytes(nodes, largest)[0]
@@ -108,7 +110,7 @@ class Cutter:
                 total += sum(size for value, size in weights[last].items() if value not in held)
                 held.update(weights[last])
                 peak = max(peak, peaks[last])
-                memory[first, last + 1] = total + peak
+                memory[first, last + 1] = (total + peak) * self._shrinkage
         work, crossing = self._work[places], self._crossing[places]
         time = work - work[:, np.newaxis] + transfer_time(self._on_gpu) * (crossing + crossing[:, np.newaxis])
         return _Stages(places, np.where(memory < np.inf, time, np.inf), memory, np.tile(crossing, (count, 1)))

@@ -1,6 +1,7 @@
 """One run's dealings with the output: when it may begin, what it commits, and when too much has failed."""
 
 import time
+from dataclasses import asdict
 
 import pyarrow as pa
 
@@ -10,6 +11,7 @@ from distinfer.data.output.folder import OutputFolder, StagedPart
 from distinfer.data.output.state import State, StoredShard
 from distinfer.errors import JobFailed, Refused
 from distinfer.fleet.order import Prepared
+from distinfer.runtime.batch_scorer import Tally
 
 
 class RunLedger:
@@ -26,6 +28,7 @@ class RunLedger:
         self.scored = self.truncated = 0
         self.first_failure: str | None = None
         self.prepared: Prepared | None = None
+        self.kept, self.tally = resolved.kept, Tally()
         self.notes: list[str] = []
         self.began: float | None = None
         self._require_few_failures()
@@ -40,6 +43,7 @@ class RunLedger:
         self.note(*prepared.notes)
         if self.prepared is None:
             self._schema = self._settled(prepared.schema)
+            self.kept = self.kept or prepared.kept
             self.store(self._schema)
             self.prepared, self.began = prepared, time.perf_counter()
             self.progress(0)
@@ -73,6 +77,7 @@ class RunLedger:
             job.output.suffix,
             self._stored_schema if schema is None else schema,
             self._shards,
+            asdict(self.kept) if self.kept else {},
         )
         self._output.begin(state, self._standing)
 
@@ -81,6 +86,8 @@ class RunLedger:
             self.scored += part.rows
             self.truncated += part.truncated
             self._failed += part.failed
+            self.tally += part.tally
+            self.note(*part.tally.notes)
             self.first_failure = self.first_failure or part.reason
             self._require_few_failures()
 

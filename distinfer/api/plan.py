@@ -14,11 +14,13 @@ from distinfer.fleet.cluster import open_launcher
 from distinfer.fleet.depot import Depot
 from distinfer.fleet.futures import in_thread
 from distinfer.fleet.launcher import call_all
-from distinfer.fleet.outfitter import Outfitter, variants
+from distinfer.fleet.outfitter import Outfitter
 from distinfer.fleet.watch import LONGEST_START
 from distinfer.job.source import JobLike, JobSource
 from distinfer.program.plan import Plan
 from distinfer.runtime.batching import BatchRules
+
+_FIRST_CANDIDATE = "this is the first candidate for 'precision: auto'; submit times others against it"
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,10 @@ def _plan(resolved: Resolved, observer: Observer) -> JobPlan:
         order, slots = resolved.order(launcher.on_gpu, storage), launcher.slots()
         leader = launcher.launch(slots[0], ranks=1)
         resources.callback(leader.kill)
-        outfitter = Outfitter(order, dataset.files, Depot(Cache(), resources), observer.status)
+        outfitter = Outfitter(order, dataset.files, Depot(Cache(), resources), observer.status, resolved.kept)
         try:
             hosts = call_all(leader, "open", order).result(job.parallel.wait)
-            drafting = in_thread(outfitter.draft, leader, hosts, variants(job, launcher.on_gpu)[0])
+            drafting = in_thread(lambda: outfitter.draft(leader, outfitter.offer(leader, hosts)[0].variant))
             draft = drafting.result(LONGEST_START * job.parallel.deadline)
         except TimeoutError:
             raise TryLater("no worker found room and made the plan in time") from None
@@ -81,11 +83,11 @@ def _plan(resolved: Resolved, observer: Observer) -> JobPlan:
         replicas=job.parallel.replicas or max(1, min(len(slots), len(waiting))),
         placement=launcher.description,
         device=hosts[0].kind,
-        precision=job.precision,
+        precision=draft.variant.precision,
         batching=draft.rules,
         window_rows=draft.window_rows,
         micro_batches=order.micro_batches if resolved.topology.ranks > 1 else None,
         fetched=resolved.binding.edits.downloaded,
         plan=draft.plan,
-        notes=(*notes, *draft.plan.notes),
+        notes=(*notes, *[_FIRST_CANDIDATE] * (job.precision == "auto" and not resolved.kept), *draft.plan.notes),
     )

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
+from pydantic import TypeAdapter
+
 import distinfer
 from distinfer.analysis.pipeline import NeedsStages
 from distinfer.api.events import Observer
@@ -16,7 +18,7 @@ from distinfer.data.output.folder import OutputFolder
 from distinfer.data.output.state import StoredShard
 from distinfer.data.shards import default_shard_rows
 from distinfer.errors import Refused, suggest
-from distinfer.fleet.order import WorkOrder
+from distinfer.fleet.order import Kept, WorkOrder
 from distinfer.fleet.reach import Storage
 from distinfer.job.schema import Job, Parallel
 from distinfer.job.source import JobSource
@@ -38,6 +40,7 @@ class Resolved:
     fingerprint: dict[str, str]
     backlog: Backlog
     notes: tuple[str, ...]
+    kept: Kept | None
 
     def shard_rows(self, on_gpu: bool) -> int:
         if self.job.shard:
@@ -72,15 +75,16 @@ def resolve(source: JobSource, dataset: Dataset, output: OutputFolder, overwrite
     revision = state.revision if state and state.model == job.model.path else None
     model = locate_model(job.model, job.parallel.rings, revision)
     binding, topology = bind(job, source.folder, model, dataset), _topology(job.parallel, model)
-    current, stored = fingerprint(job, model, binding), []
+    current, stored, kept = fingerprint(job, model, binding), [], None
     # An output without a part has nothing to be mixed with.
     if state and output.failed:
         require_same(state.fingerprint, current)
+        kept = TypeAdapter(Kept).validate_python(state.chosen) if state.chosen else None
         stored = follow_move(state, job.output.path, dataset.files)
     backlog = Backlog(
         stored, output.failed.keys() - _to_retry(job, stored, output, dataset), dataset.files, job.input.missing
     )
-    return Resolved(job, model, dataset, binding, topology, current, backlog, tuple(dataset.notes))
+    return Resolved(job, model, dataset, binding, topology, current, backlog, tuple(dataset.notes), kept)
 
 
 def _to_retry(job: Job, stored: list[StoredShard], output: OutputFolder, dataset: Dataset) -> set[str]:

@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from distinfer.api.events import Observer
 from distinfer.api.ledger import RunLedger
 from distinfer.api.resolve import Resolved, resolve
-from distinfer.api.summary import Check, FetchError, Summary
+from distinfer.api.summary import Candidate, Check, FetchError, Summary
 from distinfer.cache import Cache
 from distinfer.data.dataset import Dataset
 from distinfer.data.output.folder import OutputFolder
@@ -60,7 +60,7 @@ def _score(resolved: Resolved, output: OutputFolder, observer: Observer) -> tupl
         shards, waiting = resolved.backlog.cut(resolved.shard_rows(launcher.on_gpu))
         ledger, order = RunLedger(resolved, shards, output, observer), resolved.order(launcher.on_gpu, storage)
         ledger.note(*notes)
-        outfitter = Outfitter(order, resolved.dataset.files, Depot(Cache(), resources), observer.status)
+        outfitter = Outfitter(order, resolved.dataset.files, Depot(Cache(), resources), observer.status, resolved.kept)
         driver = Driver(launcher, order, outfitter, ledger)
         driver.run(waiting)
         ledger.progress(ledger.scored)
@@ -77,12 +77,14 @@ def _summary(source: JobSource, output: OutputFolder, ledger: RunLedger, driver:
         first_failure=ledger.first_failure,
         seconds=0.0,
         scoring_seconds=time.perf_counter() - ledger.began if ledger.began else 0.0,
-        precision=source.job.precision,
+        precision=ledger.prepared.kept.precision if ledger.prepared else (ledger.kept or source.job).precision,
+        rescored_rows=ledger.tally.rescored,
         notes=ledger.notes,
     )
     if not (driver and (prepared := ledger.prepared)):
         return summary
     partitions = [partition for report in prepared.loaded for partition in report.plan.partitions]
+    rules = prepared.draft.rules
     return replace(
         summary,
         replicas=driver.most_replicas,
@@ -94,5 +96,9 @@ def _summary(source: JobSource, output: OutputFolder, ledger: RunLedger, driver:
             prepared.draft.sample_rows,
             str(prepared.draft.rules.mode),
             [FetchError(**asdict(comparison)) for comparison in prepared.comparisons],
+            ledger.tally.spot_checks,
+            ledger.tally.worst_spot_error,
         ),
+        candidates=[Candidate(**asdict(tried)) for tried in prepared.tried],
+        batch={"tokens": rules.tokens} if rules.tokens else {"rows": rules.most_rows},
     )

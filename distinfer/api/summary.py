@@ -18,6 +18,18 @@ class Check:
     rows: int
     batching: str
     fetches: list[FetchError]
+    spot_checks: int = 0  # rows that were compared again while the job ran
+    worst_spot_error: float = 0.0
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A precision on a backend, and what became of it."""
+
+    variant: str
+    outcome: str
+    error: float | None
+    rows_per_second: float | None  # of one replica, on typical rows
 
 
 @dataclass(frozen=True)
@@ -37,4 +49,7 @@ class Summary:
     device: str | None = None
     backends: list[str] = field(default_factory=list)
     check: Check | None = None
+    candidates: list[Candidate] = field(default_factory=list)
+    rescored_rows: int = 0  # in this run: those that the plain fp32 model scored instead
+    batch: dict[str, int] = field(default_factory=dict)  # as the job's key would have it
     notes: list[str] = field(default_factory=list)

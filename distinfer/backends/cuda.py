@@ -1,13 +1,16 @@
 """Buffers, streams and copies on the GPU, through CuPy. A process sees one GPU as its own: the first."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 import cupy
 import cupyx
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+T = TypeVar("T")
 
 
 def gpu_kind() -> str:
@@ -16,8 +19,30 @@ def gpu_kind() -> str:
     return f"{properties['name'].decode()} (sm_{properties['major']}{properties['minor']})"
 
 
+def gpu_precisions() -> tuple[str, ...]:
+    """Those that its tensor cores have."""
+    properties = cupy.cuda.runtime.getDeviceProperties(0)
+    since = {"fp32": (0, 0), "fp16": (0, 0), "int8": (7, 5), "bf16": (8, 0), "fp8": (8, 9)}
+    return tuple(name for name, first in since.items() if (properties["major"], properties["minor"]) >= first)
+
+
 def gpu_bytes() -> int:
     return int(cupy.cuda.runtime.getDeviceProperties(0)["totalGlobalMem"])
+
+
+@dataclass(frozen=True)
+class RowsOnGpu:
+    """Some rows of a finished array. They are picked only inside the stream that will use them."""
+
+    array: Any
+    index: NDArray[np.int64]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.index), *self.array.shape[1:])
+
+    def __getitem__(self, rows: slice | NDArray[np.int64]) -> "RowsOnGpu":
+        return RowsOnGpu(self.array, self.index[rows])
 
 
 class Stream:
@@ -52,6 +77,15 @@ class Stream:
                 self._in_flight.append(pinned)
         return results
 
+    def adopt(self, given: Any) -> Any:
+        """An input that is on the GPU already, as a dense array."""
+        self.keep([given])
+        if not isinstance(given, RowsOnGpu):
+            return given if given.flags.c_contiguous else given.copy("C")
+        if (np.diff(given.index) == 1).all():
+            return given.array[given.index[0] : given.index[-1] + 1]
+        return cupy.take(given.array, self.upload([given.index])[0], 0)
+
     def download(self, arrays: Sequence[Any], wait: bool = True) -> list[NDArray[Any]]:
         """The results lie in pinned memory."""
         results = [(cupyx.empty_pinned if array.size else np.empty)(array.shape, array.dtype) for array in arrays]
@@ -61,6 +95,18 @@ class Stream:
         if wait:
             self.wait()
         return results
+
+    def capture(self, work: Callable[[], T]) -> tuple[Any, T]:
+        """Gives a CUDA graph of what `work` queues, none of which runs now."""
+        self._stream.begin_capture()
+        try:
+            result = work()
+        finally:
+            graph = self._stream.end_capture()
+        return graph, result
+
+    def launch(self, graph: Any) -> None:
+        graph.launch(self._stream)
 
     def follow(self, other: "Stream") -> None:
         """Work that is queued from now on waits for what `other` has queued so far."""

@@ -1,9 +1,12 @@
 """What this process has to compute on. Imports no GPU library."""
 
 import ctypes
+import functools
 import importlib.util
+import itertools
 import math
 import os
+import platform
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,6 +35,43 @@ def tensorrt_module() -> str | None:
     return next((name for name in TENSORRT_MODULES if importlib.util.find_spec(name)), None)
 
 
+def _installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ImportError:  # its package is absent too
+        return False
+
+
+def installed_backends(on_gpu: bool) -> tuple[str, ...]:
+    """Best first."""
+    if on_gpu:
+        found = {"tensorrt": bool(tensorrt_module()), "native": _installed("nvmath") and _installed("cudnn")}
+    else:
+        found = {"onnxruntime": True, "openvino": _installed("openvino"), "native": True}
+    return tuple(name for name, is_there in found.items() if is_there)
+
+
 def missing_gpu_libraries() -> list[str]:
-    found = {"CuPy": importlib.util.find_spec("cupy"), "TensorRT": tensorrt_module()}
+    found = {"CuPy": _installed("cupy"), "TensorRT or cuDNN": installed_backends(True)}
     return [name for name, module in found.items() if not module]
+
+
+def decodes_jpeg_on_gpu() -> bool:
+    return _installed("nvidia.nvimgcodec")
+
+
+def cpu_kind() -> str:
+    return _cpu_facts().get("model name", platform.machine())
+
+
+def cpu_has_bf16() -> bool:
+    facts = _cpu_facts()
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(facts.get("flags", facts.get("Features", "")).split())
+
+
+@functools.cache
+def _cpu_facts() -> dict[str, str]:
+    with suppress(OSError), open("/proc/cpuinfo") as file:
+        lines = (line.partition(":") for line in itertools.takewhile(str.strip, file))
+        return {key.strip(): value.strip() for key, _, value in lines}
+    return {}

@@ -12,7 +12,9 @@ from onnxruntime.capi import onnxruntime_pybind11_state as status
 from distinfer.backends.base import Kernel
 from distinfer.cache import Cache
 from distinfer.errors import Refused, RowFault, one_line
-from distinfer.program.plan import GRAPH_FILE, Partition
+from distinfer.program.lowering import Lowering
+from distinfer.program.plan import GRAPH_FILE, LAST_RESORT, Partition
+from distinfer.program.support import Pass
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -36,6 +38,8 @@ class Session:
         options.log_severity_level = _FATAL_ONLY
         # Idle threads that spin would take cores from reading and tokenising.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        # Without VNNI, its quickest integer products saturate.
+        options.add_session_config_entry("session.x64quantprecision", "1")
         if not optimise:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             # Weights then stay mapped from their file, so a model need not fit in memory to be checked.
@@ -68,12 +72,12 @@ def _cause(error: Exception) -> str:
 
 
 class OnnxRuntime:
-    name = "onnxruntime"
+    name = LAST_RESORT
     on_gpu = False
     needs_shapes = False
 
-    def __init__(self, cache: Cache, threads: int) -> None:
-        self._cache, self._threads = cache, threads
+    def __init__(self, cache: Cache, threads: int, maps_weights: bool = False) -> None:
+        self._cache, self._threads, self._maps_weights = cache, threads, maps_weights
 
     @property
     def identity(self) -> str:
@@ -82,11 +86,17 @@ class OnnxRuntime:
     def accepts(self, node: ir.Node) -> bool:
         return True
 
+    def passes(self, lowering: Lowering) -> dict[str, Pass]:
+        from distinfer.analysis.precision import half_passes
+        from distinfer.analysis.quantise import Scheme, quantise_passes
+
+        return quantise_passes(lowering, Scheme(unsigned=True)) | half_passes(lowering)
+
     def refusals(self, partition: Partition) -> dict[str, str]:
         return {}
 
     def load(self, partition: Partition) -> Session:
-        return Session(self._cache.require(partition.graph) / GRAPH_FILE, self._threads)
+        return Session(self._cache.require(partition.form) / GRAPH_FILE, self._threads, not self._maps_weights)
 
     def evaluate(self, program: ir.Model) -> Callable[[dict[str, Any]], dict[str, Any]]:
         """The program as it stands, with none of ONNX Runtime's own rewriting."""

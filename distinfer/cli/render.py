@@ -42,6 +42,16 @@ def summary(result: Summary) -> str:
         for fetch in check.fetches:
             labels = f", {_count(fetch.changed_labels, 'changed label')}" if fetch.changed_labels else ""
             rows.append(("", f"{fetch.fetch}: error {fetch.error:.2g}, tolerance {fetch.tolerance:g}{labels}"))
+        if check.spot_checks:
+            worst = f"the worst error was {check.worst_spot_error:.2g}"
+            rows.append(("", f"{_count(check.spot_checks, 'more row')} while the job ran; {worst}"))
+    if result.rescored_rows:
+        rows.append(("rescored", f"{_count(result.rescored_rows, 'row')} with the plain fp32 model"))
+    judged = [candidate for candidate in result.candidates if not candidate.outcome.startswith("not tried")]
+    for number, candidate in enumerate(judged if len(judged) > 1 else ()):
+        figures = [f"{candidate.rows_per_second:,.0f} rows/s"] if candidate.rows_per_second else []
+        figures += [] if candidate.error is None else [f"error {candidate.error:.2g}"]
+        rows.append(("" if number else "choice", f"{candidate.variant}: {', '.join([candidate.outcome, *figures])}"))
     return _table(rows)
 
 
@@ -61,7 +71,7 @@ def plan(result: JobPlan) -> str:
         ("shards", f"{result.shards:,} of up to {largest}, {result.shards_to_score:,} to score"),
         ("replicas", f"{replicas}, {result.placement}; {result.device}, {result.precision}"),
         ("batches", f"{_batches(result.batching)}{flow}; {result.window_rows:,} rows to a window"),
-        ("passes", ", ".join(f"{report.name} ({report.changes})" for report in analysed.passes)),
+        ("passes", ", ".join(f"{report.name} ({report.changes})" for report in analysed.passes if report.changes)),
     ]
     for number, profile in enumerate(analysed.profiles):
         shapes = ", ".join(f"{name} {_range(known.shape)}" for name, known in profile.items())

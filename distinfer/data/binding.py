@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx.defs
@@ -37,6 +37,7 @@ class Binding:
     edits: Edits
     fixed_rows: int | None
     longest_text: int | None
+    masks: tuple[str, ...]  # the inputs that mark padding
     table_rows: dict[str, int]
     tolerances: dict[str, float | None]  # by tail, where the job names one
 
@@ -51,7 +52,9 @@ class Binding:
 
 
 def bind(job: Job, folder: Path, model: LocatedModel, dataset: Dataset) -> Binding:
-    signature = model.signature
+    halved = [name for name, spec in model.signature.inputs.items() if job.low_precision.io and spec.dtype == "float32"]
+    inputs = {n: replace(spec, dtype="float16") if n in halved else spec for n, spec in model.signature.inputs.items()}
+    model = replace(model, signature=(signature := replace(model.signature, inputs=inputs)))
     entries: Mapping[str, FetchEntry] = job.fetch or {name: TensorFetch(tensor=name) for name in signature.outputs}
     pools = any(isinstance(entry, TensorFetch) and entry.applies("mean_pool") for entry in entries.values())
     feeds = BoundFeeds(job.feed, model, dataset, folder, pools)
@@ -71,7 +74,7 @@ def bind(job: Job, folder: Path, model: LocatedModel, dataset: Dataset) -> Bindi
             tails = tuple(Tail(f"{name}:{spec.name}", spec.name) for spec in dict.fromkeys(specs))
             fetches.append(PythonColumn(name, tails, entry.columns, Step.find(entry, folder, at)))
         else:
-            fetches.append(_tensor_column(name, entry, model, feeds.masks))
+            fetches.append(_tensor_column(name, entry, model, feeds.masks, job.low_precision.io))
     _check_exclusions(job, signature)
 
     parts: list[Feed | Fetch] = [*feeds.feeds, *fetches]
@@ -81,9 +84,10 @@ def bind(job: Job, folder: Path, model: LocatedModel, dataset: Dataset) -> Bindi
         fetches=tuple(fetches),
         keep=keep,
         schema=dataset.schema(list(dict.fromkeys([*keep, *(column for part in parts for column in part.columns)]))),
-        edits=Edits(tails, feeds.constants, feeds.pixels),
+        edits=Edits(tails, feeds.constants, feeds.pixels, tuple(halved)),
         fixed_rows=feeds.fixed_rows,
         longest_text=feeds.longest_text,
+        masks=tuple(feeds.masks),
         table_rows={name: size for name, size in signature.table_rows.items() if name not in feeds.constants},
         tolerances={t.name: entries[fetch.name].tolerance or job.tolerance for fetch in fetches for t in fetch.tails},
     )
@@ -102,7 +106,7 @@ def _tensor(name: str | None, signature: Signature, at: KeyPath) -> TensorSpec:
     return signature.tensors[name]
 
 
-def _tensor_column(name: str, entry: TensorFetch, model: LocatedModel, masks: list[str]) -> TensorColumn:
+def _tensor_column(name: str, entry: TensorFetch, model: LocatedModel, masks: list[str], halves: bool) -> TensorColumn:
     at = ("fetch", name)
     spec = _tensor(entry.tensor, model.signature, (*at, "tensor") if entry.tensor else at)
     _check_steps(entry, spec, (*at, "apply"))
@@ -121,6 +125,8 @@ def _tensor_column(name: str, entry: TensorFetch, model: LocatedModel, masks: li
         for step in entry.apply
         if step.name != "label" or not entry.applies("top_k")
     )
+    if halves and spec.dtype == "float32" and not any(step in ("argmax", "cast") for step, _ in steps):
+        steps += (("cast", "float16"),)
     mask = (entry.mask or next(iter(masks), None)) if entry.applies("mean_pool") else None
     return TensorColumn(name, (Tail(name, spec.name, steps, mask),), (), labels)
 
@@ -152,8 +158,9 @@ def _check_exclusions(job: Job, signature: Signature) -> None:
                 f"the model has no tensor '{name}'; {suggest(name, signature.tensors)}",
                 ("partition", "exclude_tensors"),
             )
-    for name in job.partition.exclude_ops:
-        if name not in signature.operators and not onnx.defs.has(name):
-            raise Refused(
-                f"no operator '{name}'; {suggest(name, sorted(signature.operators))}", ("partition", "exclude_ops")
-            )
+    lists = {("partition", "exclude_ops"): job.partition.exclude_ops}
+    lists |= {("low_precision", key): getattr(job.low_precision, key) for key in ("allow", "deny")}
+    for at, names in lists.items():
+        for name in names:
+            if name not in signature.operators and not onnx.defs.has(name):
+                raise Refused(f"no operator '{name}'; {suggest(name, sorted(signature.operators))}", at)

@@ -11,10 +11,9 @@ from distinfer.data.binding import ERROR_COLUMN, Binding
 from distinfer.data.feeds.base import Workshop
 from distinfer.data.reader import Window
 from distinfer.errors import JobFailed, one_line
-from distinfer.runtime.rows import Array, Index, RowSet
-from distinfer.runtime.scoring import Layout, in_row_order, isolate
-
-Pieces = Sequence[tuple[Index, Mapping[str, Array]]]
+from distinfer.program.signature import is_exotic
+from distinfer.runtime.rows import Array, Index, Ragged, RowSet
+from distinfer.runtime.scoring import Layout, Outcome, in_row_order, isolate
 
 
 class RowEncoder:
@@ -26,6 +25,11 @@ class RowEncoder:
         rows = RowSet(window.count)
         for encode in self._encoders:
             encode(window, rows)
+        for name, tensors in rows.tensors.items():  # the graph takes bfloat16 and float8 as float32
+            if isinstance(tensors, Ragged) and is_exotic(tensors.values.dtype):
+                tensors.values = tensors.values.astype(np.float32)
+            elif isinstance(tensors, np.ndarray) and is_exotic(tensors.dtype):
+                rows.tensors[name] = tensors.astype(np.float32)
         # TensorRT would answer an id beyond its table with zeros, where the CPU raises.
         for name in self._table_rows.keys() & rows.tensors.keys():
             ids, size = as_ragged(rows.tensors[name]), self._table_rows[name]
@@ -44,7 +48,12 @@ class RowDecoder:
         self._layouts = {name: layouts[name] for name in binding.edits.written}
         self._decoders = {fetch.name: fetch.open(workshop, layouts) for fetch in binding.fetches}
 
-    def __call__(self, window: Window, rows: RowSet, pieces: Pieces, schema: pa.Schema | None) -> pa.Table:
+    def __call__(
+        self, window: Window, rows: RowSet, scored: Sequence[Outcome[dict[str, Array]]], schema: pa.Schema | None
+    ) -> pa.Table:
+        pieces = [piece for batch in scored for piece in batch.pieces]
+        for batch in scored:
+            rows.errors |= batch.errors
         outputs = {name: in_row_order(pieces, name, layout, rows) for name, layout in self._layouts.items()}
         fetched = {}
         for name, decode in self._decoders.items():

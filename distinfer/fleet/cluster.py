@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 from distinfer.backends import devices
 from distinfer.errors import Refused
+from distinfer.fleet.candidates import GPU_EXTRA
 from distinfer.fleet.launcher import InProcess, Launcher
 from distinfer.fleet.placement import Demand, Node
 from distinfer.fleet.reach import Storage
-from distinfer.fleet.worker import GPU_EXTRA
 from distinfer.job.schema import Job
 from distinfer.program.topology import Topology
 

@@ -1,176 +1,157 @@
-"""The work that one worker does for all of its kind: sample the rows, draft a plan, and check it."""
+"""The work that one worker does for all of its kind: check a plan on a sample of the rows, and time it."""
 
-import functools
-import math
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
-from typing import TypeVar
+from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
-from pydantic import TypeAdapter, ValidationError
 
-from distinfer.analysis.job_steps import add_job_steps
-from distinfer.analysis.passes import Analysis
-from distinfer.analysis.simplify import remove_unused
+from distinfer.backends import devices
 from distinfer.cache import digest
-from distinfer.data.binding import ERROR_COLUMN, MOST_DEFAULT_ROW_BYTES
+from distinfer.data.binding import ERROR_COLUMN
 from distinfer.data.codec import RowDecoder, RowEncoder
 from distinfer.data.dataset import InputFile
 from distinfer.data.output.writers import open_part
 from distinfer.data.sampling import draw_sample
-from distinfer.errors import Refused, RowFault, byte_size, one_line
-from distinfer.fleet.order import Draft, LoadReport, Variant, WorkOrder
-from distinfer.job.schema import FP32_TOLERANCE, LOW_PRECISION_TOLERANCE
-from distinfer.models.locate import load_programs
-from distinfer.program.graph import Program
-from distinfer.runtime import sizing
-from distinfer.runtime.batching import cut_batches
+from distinfer.errors import Alarm, Refused, RowFault, TooLarge, one_line
+from distinfer.fleet.drafter import Drafter
+from distinfer.fleet.memo import recall, remembered
+from distinfer.fleet.order import Draft, LoadReport, Verdict, WorkOrder
+from distinfer.runtime.batch_scorer import BatchScorer, Outputs
+from distinfer.runtime.batching import BatchRules, Mode, cut_batches
 from distinfer.runtime.check import Comparison, compare
 from distinfer.runtime.machine import Machine
-from distinfer.runtime.reference import Reference, split_rows
-from distinfer.runtime.rows import RowSet
-from distinfer.runtime.scoring import Run, isolate, run_batch
+from distinfer.runtime.predictor import Model
+from distinfer.runtime.rows import Index, Row, RowSet
+from distinfer.runtime.scoring import isolate, run_batch, split_rows
+from distinfer.runtime.tuning import Timing, Tuner
+from distinfer.runtime.variant import Variant
 
-T = TypeVar("T")
-_USABLE_MEMORY = 0.9
-_PYTHON_WINDOW_ROWS = 4096  # a step may be slow, and shows no progress inside a window
 _TRIAL_ROWS = 4
 _TRIAL_ROWS_FOR_PYTHON = 64  # the step's own results decide the column's type
 
 
 class Examiner:
-    """Drafts and verdicts are cached, so a job that has run before scores no reference."""
+    """Drafts and verdicts are cached, so a job that has run before scores no reference and loads no rival."""
 
     def __init__(self, order: WorkOrder, machine: Machine, encode: RowEncoder, files: Sequence[InputFile]) -> None:
-        self._order, self._machine, self._binding = order, machine, order.binding
-        self._encode = encode
-        may_fail = order.job.max_failed.allowed(sum(file.rows for file in files))
-        self._drawn = draw_sample(order.binding, files, encode, may_fail)
+        self._order, self._machine, self._binding, self._encode = order, machine, order.binding, encode
+        self._rows = sum(file.rows for file in files)
+        self._drawn = draw_sample(order.binding, files, encode, order.job.max_failed.allowed(self._rows))
+        self._drafter = Drafter(order, machine, self._drawn)
+        self.draft = self._drafter.draft
+        self._started = 0.0
 
-    @functools.cached_property
-    def _programs(self) -> tuple[Program, list[Program]]:
-        return load_programs(self._order.model.require(self._machine.cache), self._order.topology)
+    def _verdict_key(self, variant: Variant) -> str:
+        """A job four times as long may spend more on its timing."""
+        machine = [devices.cpu_kind(), self._machine.cores]
+        return digest("verdict", self._drafter.key(variant), machine, self._rows.bit_length() // 2)
 
-    @property
-    def _memory(self) -> float:
-        """The limit for a rank. A model far below its GPU's size is not worth an estimate."""
-        parallel, ranks = self._order.job.parallel, self._order.topology.ranks
-        device = _USABLE_MEMORY * (self._machine.gpu_bytes or math.inf) / (ranks if parallel.share_gpu else 1)
-        return parallel.memory or (device if self._order.weight_bytes > device / 4 else math.inf)
+    def recall(self, variant: Variant) -> Verdict | None:
+        """Also starts the clock for `judge`."""
+        self._started = time.perf_counter() - self._drafter.reference_seconds
+        return recall(self._machine.cache, self._verdict_key(variant), Verdict)
 
-    @functools.cached_property
-    def _reference(self) -> Reference:
-        binding, plain = self._binding, self._programs[0].clone()
-        sample, tails = self._drawn.sample, binding.edits.tails
-        sources = [tail.source for tail in tails] if any(map(sample.is_fixed, sample.padding)) else []
-        add_job_steps(plain, replace(binding.edits, tails=(*tails, *sources)))
-        remove_unused(plain)
-        run = self._machine.cpu_backend().evaluate(plain)
-        # Rows may not affect each other by more than fp32 allows, whatever the precision.
-        return Reference(run, sample, tails, self._tolerances(FP32_TOLERANCE), binding.fixed_rows)
+    def judge(self, variant: Variant, draft: Draft, loaded: Sequence[LoadReport], model: Model) -> Verdict:
+        def find() -> Verdict:
+            comparisons = self._check(draft, loaded, model)
+            timing = self._time(draft, model) if _passed(comparisons) else None
+            return Verdict(comparisons, timing, time.perf_counter() - self._drafter.reference_seconds - self._started)
 
-    def _tolerances(self, default: float) -> dict[str, float]:
-        return {name: tolerance or default for name, tolerance in self._binding.tolerances.items()}
+        def will_hold(verdict: Verdict) -> bool:
+            """A build may fail for want of memory, and a precision that the user names is given another chance."""
+            is_as_planned = not any(report.notes for report in loaded)
+            return is_as_planned and (_passed(verdict.comparisons) or self._order.job.precision == "auto")
 
-    def _cached(self, key: str, kind: type[T], make: Callable[[], T], usable: Callable[[T], bool]) -> T:
-        cache, adapter = self._machine.cache, TypeAdapter(kind)
-        if folder := cache.get(key):
-            try:
-                if usable(found := adapter.validate_json((folder / "value.json").read_bytes())):
-                    return found
-            except ValidationError:
-                pass
-            cache.remove(key)
-        made = make()
-        if usable(made):
-            cache.add(lambda folder: (folder / "value.json").write_bytes(adapter.dump_json(made)), key)
-        return made
+        return remembered(self._machine.cache, self._verdict_key(variant), Verdict, find, will_hold)
 
-    def draft(self, variant: Variant) -> Draft:
-        job, binding, cache = self._order.job, self._binding, self._machine.cache
-        machine = replace(self._machine, for_gpu=variant.on_gpu)
-        key = digest(
-            "draft",
-            [self._order.version, self._order.model.key, self._order.plan_only],
-            [backend.identity for backend in machine.backends(variant.tensorrt)],
-            job.model_dump(mode="json", include={"precision", "batch", "partition"}),
-            [asdict(self._order.topology), job.parallel.cuts, self._memory, variant.excluded_nodes],
-            [job.fetch is None, asdict(binding.edits), binding.tolerances, binding.longest_text, binding.has_python],
-            [self._drawn.key, self._drawn.sequences, self._drawn.sample.varying, repr(self._drawn.sample.padding)],
-        )
-        return self._cached(
-            key,
-            Draft,
-            lambda: self._draft(key, variant, machine),
-            lambda draft: all(cache.get(partition.graph) for partition in draft.plan.partitions),
-        )
+    def require_pass(self, draft: Draft, loaded: Sequence[LoadReport], model: Model) -> None:
+        """A remembered verdict does not vouch for partitions that went to other backends this time."""
+        if not _passed(comparisons := self._check(draft, loaded, model)):
+            raise Refused(f"{draft.variant} failed the check: {'; '.join(map(str, comparisons))}", ("precision",))
 
-    def _draft(self, key: str, variant: Variant, machine: Machine) -> Draft:
-        job, reference = self._order.job, self._reference
-        if job.fetch is None and (size := sizing.mean_bytes(reference.expected)) > MOST_DEFAULT_ROW_BYTES:
-            raise Refused(f"the model's outputs take {byte_size(size)} a row; say what to fetch", ("fetch",))
-        rules = sizing.batch_rules(
-            job.batch,
-            reference,
-            self._drawn.sequences,
-            self._order.weight_bytes,
-            variant.on_gpu,
-            self._order.topology.ranks,
-        )
-        analysis = Analysis(
-            edits=self._binding.edits,
-            backends=machine.backends(variant.tensorrt),
-            workload=sizing.workload(reference, rules, self._binding.longest_text),
-            evaluate=machine.cpu_backend().evaluate,
-            cache=machine.cache,
-            precision=job.precision,
-            partitioning=job.partition,
-            excluded_nodes=variant.excluded_nodes,
-            topology=self._order.topology,
-            cuts=job.parallel.cuts,
-            memory=self._memory,
-            measure=self._order.plan_only,
-        )
-        try:
-            plan = analysis.plan(self._programs[1])
-        except RowFault as fault:
-            raise Refused(f"collecting the shapes of inner tensors failed: {fault}", ("model",)) from None
-        window_rows = sizing.window_rows(reference, rules, variant.on_gpu)
-        if self._binding.has_python:
-            window_rows = min(window_rows, max(_PYTHON_WINDOW_ROWS, rules.most_rows))
-        return Draft(key, variant, plan, rules, reference.layouts, window_rows, len(reference.sample.rows))
-
-    def check(self, draft: Draft, loaded: Sequence[LoadReport], run: Run) -> tuple[Comparison, ...]:
+    def _check(self, draft: Draft, loaded: Sequence[LoadReport], model: Model) -> tuple[Comparison, ...]:
         """Scores the sample as the job will, and compares. Only a pass is remembered."""
-        key = digest("check", draft.key, [[part.backend for part in report.plan.partitions] for report in loaded])
-        return self._cached(
-            key, tuple[Comparison, ...], lambda: self._check(draft, run), lambda found: all(c.passed for c in found)
-        )
 
-    def _check(self, draft: Draft, run: Run) -> tuple[Comparison, ...]:
-        reference, is_fp32 = self._reference, self._order.job.precision == "fp32"
-        rows = RowSet.of(reference.sample.rows, self._drawn.sample.padding)
+        def check() -> tuple[Comparison, ...]:
+            reference = self._drafter.reference
+            actual = self._scored(RowSet.of(reference.sample.rows, self._drawn.sample.padding), draft, model)
+            return self._compare(actual, reference.expected, draft)
+
+        backends = [[part.backend for part in report.plan.partitions] for report in loaded]
+        key = digest("check", draft.key, backends, devices.cpu_kind())
+        return remembered(self._machine.cache, key, tuple[Comparison, ...], check, _passed)
+
+    def _compare(self, actual: Sequence[Row], expected: Sequence[Row], draft: Draft) -> tuple[Comparison, ...]:
+        tolerances = draft.safeguards.tolerances if draft.safeguards else self._drafter.tolerances(draft.variant)
+        return tuple(compare(actual, expected, self._binding.edits.tails, tolerances))
+
+    def _scored(self, rows: RowSet, draft: Draft, model: Model) -> list[Row]:
+        """A row that sounds the alarm goes to the plain model, as it will in the job. No other is rescued."""
+        alarmed = []
+
+        def run(index: Index) -> Outputs:
+            try:
+                return run_batch(model.run, rows, index, draft.rules)
+            except Alarm:
+                if len(index) > 1:
+                    raise
+                alarmed.append(index)
+                return run_batch(lambda inputs: model.run(inputs, plain=True), rows, index, draft.rules)
+            except TooLarge as error:
+                raise error if len(index) > 1 else MemoryError(str(error)) from None
+            except RowFault as fault:
+                cause = f"the optimised model fails on rows that the plain one scores: {fault}"
+                raise Refused(cause, ("model",)) from None
+
+        pieces = [piece for index in cut_batches(rows, draft.rules) for piece in isolate(run, index).pieces]
+        if len(alarmed) > rows.count / 2:
+            raise Refused(f"most of the sampled rows lie beyond the range that {draft.variant} holds", ("precision",))
+        return split_rows(pieces, draft.layouts, rows)
+
+    def _scorer(self, draft: Draft, model: Model, rules: BatchRules) -> BatchScorer:
+        return BatchScorer(model, rules, self._binding.edits, draft.layouts, draft.safeguards)
+
+    def _time(self, draft: Draft, model: Model) -> Timing | None:
+        rules, wish, variant = draft.rules, self._order.job.batch, draft.variant
+        rows = max((rows for _, rows in self._drawn.windows), key=lambda rows: len(rows.good()))
+        is_free = not (wish.rows or wish.tokens or self._binding.fixed_rows or rules.mode is Mode.SINGLE)
+        # An engine holds no more than its profile, and a stage was cut for batches of this size.
+        may_grow = variant.backend != "tensorrt" and len(draft.plan.ranks) == 1 and not self._order.job.parallel.memory
+        warm_runs = 3 if variant.on_gpu else 1  # to trace, capture and replay
+        tuner = Tuner(rows, self._rows, model.lanes, lambda own: self._scorer(draft, model, own), warm_runs)
+        return tuner(rules, draft.window_rows if is_free else None, may_grow)
+
+    def objection_to(self, open_encoder: Callable[[], RowEncoder], draft: Draft, model: Model) -> str | None:
+        """Another way to encode the rows must also keep the results within the tolerance of the plain model's."""
+
+        def check() -> tuple[Comparison, ...]:
+            (window, rows), plain = self._drawn.windows[0], replace(draft.rules, buckets=())
+            others, good = open_encoder()(window), rows.good()
+            if others.errors.keys() != rows.errors.keys():
+                raise RowFault("the GPU's decoder takes other images than the CPU's")
+            rows = rows.take(good)
+            run = lambda inputs: model.run(inputs, plain=True)  # noqa: E731
+            pieces = [(index, run_batch(run, rows, index, plain)) for index in np.arange(len(good)).reshape(-1, 1)]
+            actual = self._scored(others.take(good), draft, model)
+            return self._compare(actual, split_rows(pieces, draft.layouts, rows), draft)
+
         try:
-            pieces = [(index, run_batch(run, rows, index, draft.rules)) for index in cut_batches(rows, draft.rules)]
-        except RowFault as fault:
-            raise Refused(f"the optimised model fails on rows that the plain one scores: {fault}", ("model",)) from None
-        tolerances = self._tolerances(FP32_TOLERANCE if is_fp32 else LOW_PRECISION_TOLERANCE)
-        actual = split_rows(pieces, draft.layouts, rows)
-        return tuple(compare(actual, reference.expected, self._binding.edits.tails, tolerances))
+            found = remembered(self._machine.cache, digest("decoding", draft.key), tuple[Comparison, ...], check)
+        except Exception as error:  # the decoder's own, such as for a library that does not load
+            return one_line(error)
+        return None if _passed(found) else f"the GPU's decoder changes the results: {'; '.join(map(str, found))}"
 
-    def trial(self, draft: Draft, run: Run, decode: RowDecoder) -> pa.Schema:
+    def trial(self, draft: Draft, model: Model, decode: RowDecoder) -> pa.Schema:
         """Takes a few rows all the way into a scratch file, and returns the output's schema."""
         count = _TRIAL_ROWS_FOR_PYTHON if any(fetch.files for fetch in self._binding.fetches) else _TRIAL_ROWS
         turns = [(window, start) for window, rows in self._drawn.windows for start in rows.good()[::count].tolist()]
-        reason = ""
+        score, reason = self._scorer(draft, model, draft.rules), ""
         for whole, start in turns:
             rows = self._encode(window := whole.slice(start, count))
-            pieces = []
-            for index in list(cut_batches(rows, draft.rules)):
-                outcome = isolate(functools.partial(run_batch, run, rows, rules=draft.rules), index)
-                pieces += outcome.pieces
-                rows.errors |= outcome.errors
-            table = decode(window, rows, pieces, None)
+            outcomes = [score(rows, index) for index in cut_batches(rows, draft.rules)]
+            table = decode(window, rows, outcomes, None)
             if table[ERROR_COLUMN].null_count:
                 self._write(table)
                 return table.schema
@@ -184,3 +165,7 @@ class Examiner:
                 write(table)
         except (pa.ArrowException, ValueError) as error:
             raise Refused(f"{output.format} cannot hold these columns: {one_line(error)}", ("output",)) from None
+
+
+def _passed(comparisons: Sequence[Comparison]) -> bool:
+    return all(comparison.passed for comparison in comparisons)

@@ -1,7 +1,8 @@
 """The flow of micro-batches through a replica's ranks.
 
-Only the leader decides. It numbers each micro-batch and sends every rank a header, with the inputs that the rank reads
-and the outputs that it is to return. Every rank answers, and the last answer frees the micro-batch's credit.
+Only the leader decides. It numbers each micro-batch and sends every rank a header, with the inputs that the rank reads,
+the outputs that it is to return, and whether to run the plain model. Every rank answers, and the last answer frees the
+micro-batch's credit.
 """
 
 import itertools
@@ -15,12 +16,12 @@ from distinfer.comm.post import Post
 from distinfer.comm.rings import Communicators
 from distinfer.errors import Lost, RowFault
 from distinfer.fleet.futures import in_thread
-from distinfer.job.schema import TensorRT
 from distinfer.program.plan import Plan
 from distinfer.program.rings import Rings
 from distinfer.runtime.executor import Pending
 from distinfer.runtime.machine import Machine
 from distinfer.runtime.predictor import Predictor
+from distinfer.runtime.variant import Variant
 
 LEADER = 0
 
@@ -40,22 +41,25 @@ class Rank:
         self.error: BaseException | None = None  # one that no row explains; the driver restarts the replica
         in_thread(self._guarded, self._loop)
 
-    def load(self, plan: Plan, machine: Machine, options: TensorRT) -> Predictor:
+    def load(self, plan: Plan, machine: Machine, variant: Variant) -> Predictor:
         """All ranks load together, while nothing is in flight."""
         self._plan, self._predictor = plan, None
         own = plan.ranks[self.number]
-        communicators = self._communicators.open(own.collectives_on_gpu)
-        for communicator in communicators.values():  # engines fail no row, and our own shards agree in shape
-            communicator.confirms = plan.ready_made or not all(partition.on_gpu for partition in plan.partitions)
-        self._predictor = Predictor(own, machine, options, communicators)
+        self._open = self._communicators.open(own.collectives_on_gpu)
+        # Engines fail no row, and our own shards agree in shape.
+        self._may_fail_alone = plan.ready_made or not all(partition.on_gpu for partition in plan.partitions)
+        self._predictor = Predictor(own, machine, variant, self._open)
         return self._predictor
 
-    def run(self, inputs: Mapping[str, Any], outputs: tuple[str, ...] | None = None) -> dict[str, Any]:
+    def run(
+        self, inputs: Mapping[str, Any], outputs: tuple[str, ...] | None = None, plain: bool = False
+    ) -> dict[str, Any]:
         with self._credits:
             number = next(self._numbers)
             for rank, plan in enumerate(self._plan.ranks):
                 wanted = tuple(name for name in plan.outputs if outputs is None or name in outputs)
-                self._post.send(rank, ("header", number), ({name: inputs[name] for name in plan.inputs}, wanted))
+                given = {name: inputs[name] for name in plan.inputs}
+                self._post.send(rank, ("header", number), (given, wanted, plain))
             answers = [self._post.receive(("answer", number, rank)) for rank in range(len(self._plan.ranks))]
         if fault := next((answer for answer in answers if isinstance(answer, RowFault)), None):
             raise fault
@@ -70,13 +74,19 @@ class Rank:
 
     def _loop(self) -> None:
         for number in itertools.count():
-            inputs, outputs = self._post.receive(("header", number))
+            inputs, outputs, plain = self._post.receive(("header", number))
+            for communicator in self._open.values():
+                communicator.confirms = plain or self._may_fail_alone
             assert self._predictor is not None
             key = ("answer", number, self._post.rank)
             try:
-                self._answering.submit(self._guarded, self._answer, key, self._predictor.start(inputs, outputs))
+                pending = self._predictor.start(inputs, outputs, plain)
+                self._answering.submit(self._guarded, self._answer, key, pending)
             except RowFault as fault:
                 self._post.send(LEADER, key, fault)
 
     def _answer(self, key: Hashable, pending: Pending) -> None:
-        self._post.send(LEADER, key, pending())
+        try:
+            self._post.send(LEADER, key, pending())
+        except RowFault as alarm:
+            self._post.send(LEADER, key, alarm)

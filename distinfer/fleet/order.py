@@ -7,12 +7,16 @@ import pyarrow as pa
 from distinfer.cache import FileSet
 from distinfer.data.binding import Binding
 from distinfer.fleet.reach import Storage
-from distinfer.job.schema import Job, TensorRT
-from distinfer.program.plan import Plan, RankPlan
+from distinfer.job.schema import Job
+from distinfer.program.lowering import Ranges
+from distinfer.program.plan import LAST_RESORT, Plan, RankPlan
 from distinfer.program.topology import Topology
+from distinfer.runtime.batch_scorer import Safeguards
 from distinfer.runtime.batching import BatchRules
 from distinfer.runtime.check import Comparison
 from distinfer.runtime.scoring import Layout
+from distinfer.runtime.tuning import Timing
+from distinfer.runtime.variant import Variant
 
 
 @dataclass(frozen=True)
@@ -40,22 +44,22 @@ class WorkOrder:
 
 @dataclass(frozen=True)
 class Host:
-    """Workers of one `kind` share a plan, its engines and its check."""
+    """Workers that differ only in `node` share a plan, its engines and its check."""
 
     kind: str
     node: str
+    backends: tuple[str, ...] = (LAST_RESORT,)
+    precisions: tuple[str, ...] = ("fp32",)
 
 
 @dataclass(frozen=True)
-class Variant:
-    """One way to run the job. The driver tries each in turn until one passes the check."""
+class Kept:
+    """What the first run chose. All parts of an output are scored alike."""
 
-    on_gpu: bool
-    tensorrt: TensorRT
-    excluded_nodes: tuple[str, ...] = ()  # that an earlier build has blamed
-
-    def __str__(self) -> str:
-        return ("TensorRT with TF32" if self.tensorrt.tf32 else "TensorRT") if self.on_gpu else "ONNX Runtime"
+    precision: str
+    backend: str
+    careful: bool = False
+    ranges: Ranges | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,26 @@ class Draft:
     layouts: dict[str, Layout]
     window_rows: int
     sample_rows: int
+    safeguards: Safeguards | None
+    ranges: Ranges | None  # the calibration
+    decodes_on_gpu: bool = False
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """On a draft that has been built. A short job, and one that fails the check, is not timed."""
+
+    comparisons: tuple[Comparison, ...]
+    timing: Timing | None
+    seconds: float  # that it took to find out
+
+
+@dataclass(frozen=True)
+class Tried:
+    variant: str
+    outcome: str
+    error: float | None = None
+    rows_per_second: float | None = None
 
 
 @dataclass(frozen=True)
@@ -87,4 +111,10 @@ class Prepared:
     loaded: tuple[LoadReport, ...]
     comparisons: tuple[Comparison, ...]
     schema: pa.Schema
+    tried: tuple[Tried, ...]
     notes: tuple[str, ...]
+
+    @property
+    def kept(self) -> Kept:
+        variant = self.draft.variant
+        return Kept(variant.precision, variant.backend, variant.careful, self.draft.ranges)

@@ -3,27 +3,19 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 from distinfer.data.dataset import InputFile
 from distinfer.errors import Lost, Refused, listing
+from distinfer.fleet.candidates import Candidate, candidates
+from distinfer.fleet.chooser import choose
 from distinfer.fleet.depot import Depot, Item, Remote, carry
 from distinfer.fleet.launcher import Replica, call_all
 from distinfer.fleet.micro_batches import LEADER
-from distinfer.fleet.order import Draft, Host, LoadReport, Prepared, Variant, WorkOrder
-from distinfer.job.schema import Job
-
-
-def variants(job: Job, on_gpu: bool) -> list[Variant]:
-    """Fastest first."""
-    exact = job.tensorrt.model_copy(update={"tf32": False})
-    if not on_gpu:
-        return [Variant(False, exact)]
-    found = [Variant(True, job.tensorrt)] if job.tensorrt.tf32 else []
-    # A precision that fails on the GPU is the user's to change. Passing on the CPU would only hide that.
-    may_leave_gpu = job.wanted_device == "auto" and job.precision == "fp32"
-    return [*found, Variant(True, exact), *([Variant(False, exact)] if may_leave_gpu else [])]
+from distinfer.fleet.order import Draft, Host, Kept, LoadReport, Prepared, Verdict, WorkOrder
+from distinfer.runtime.variant import Variant
 
 
 @dataclass
@@ -36,24 +28,36 @@ class Outfitter:
     """Several threads may outfit at once. `hosts` are those of a replica's ranks."""
 
     def __init__(
-        self, order: WorkOrder, files: Sequence[InputFile], depot: Depot, status: Callable[[str], None]
+        self,
+        order: WorkOrder,
+        files: Sequence[InputFile],
+        depot: Depot,
+        status: Callable[[str], None],
+        kept: Kept | None = None,
     ) -> None:
         self._order, self._files, self._depot, self._status = order, files, depot, status
-        self._known: dict[tuple[str, ...], _Known] = {}
+        self._kept = kept
+        self._known: dict[tuple[Host, ...], _Known] = {}
         self._locks: dict[object, threading.Lock] = defaultdict(threading.Lock)
 
-    def draft(self, replica: Replica, hosts: Sequence[Host], variant: Variant) -> Draft:
-        self._status("sampling rows and analysing the model")
+    def offer(self, replica: Replica, hosts: Sequence[Host]) -> list[Candidate]:
+        """Also gives the leader the files that it needs to draft them."""
         self._send([self._order.model, *self._order.binding.files], self._depot, replica, hosts, LEADER)
+        return candidates(self._order.job, hosts[0], self._order.on_gpu, self._kept)
+
+    def draft(self, replica: Replica, variant: Variant) -> Draft:
+        self._status("sampling rows and analysing the model")
         draft: Draft = replica.call(LEADER, "draft", self._files, variant).result()
         return draft
 
     def outfit(self, replica: Replica, hosts: Sequence[Host]) -> Prepared:
-        kinds = tuple(host.kind for host in hosts)
+        kinds = tuple(replace(host, node="") for host in hosts)
         with self._locks[kinds]:
             prepared = self._recall(kinds)
             if prepared is None:
-                prepared = self._prepare(replica, hosts)
+                # Until a precision is chosen, other kinds wait for it.
+                with self._locks[Kept] if self._order.job.precision != "fp32" else nullcontext():
+                    prepared = self._prepare(replica, hosts)
                 self._known[kinds] = _Known(prepared, replica)
                 return prepared
         self._send(self._order.binding.files, self._depot, replica, hosts, LEADER)
@@ -66,7 +70,7 @@ class Outfitter:
         with self._locks[hosts[rank].node]:  # the workers of a node share its cache
             carry(items, source, _depot_of(replica, rank))
 
-    def _recall(self, kinds: tuple[str, ...]) -> Prepared | None:
+    def _recall(self, kinds: tuple[Host, ...]) -> Prepared | None:
         """Artefacts come to the driver only once a second replica needs them."""
         known = self._known.get(kinds)
         if known and known.builder:
@@ -84,10 +88,16 @@ class Outfitter:
     ) -> tuple[Draft, list[LoadReport]]:
         """Some operators pass TensorRT's parser and fail in its builder. Then the model is partitioned again."""
         while True:
-            draft = self.draft(replica, hosts, variant)
+            draft = self.draft(replica, variant)
             self._status("building engines" if variant.on_gpu else "loading the model")
             for rank, plan in enumerate(draft.plan.ranks):
-                self._send([part.graph for part in plan.partitions], _depot_of(replica, LEADER), replica, hosts, rank)
+                self._send(
+                    [e for part in plan.partitions for e in part.entries],
+                    _depot_of(replica, LEADER),
+                    replica,
+                    hosts,
+                    rank,
+                )
             reports: list[LoadReport] = call_all(replica, "load", draft).result()
             if not (blamed := sorted({node for report in reports for node in report.blamed_nodes})):
                 return draft, reports
@@ -95,23 +105,39 @@ class Outfitter:
             variant = replace(variant, excluded_nodes=(*variant.excluded_nodes, *blamed))
 
     def _prepare(self, replica: Replica, hosts: Sequence[Host]) -> Prepared:
-        job, notes = self._order.job, list[str]()
-        for variant in variants(job, self._order.on_gpu):
-            draft, reports = self._build(replica, hosts, variant, notes)
-            reasons = [*draft.plan.notes, *(note for report in reports for note in report.notes)]
-            if variant.on_gpu and not any(report.plan.on_gpu for report in reports):
-                if job.wanted_device == "gpu":
-                    cause = "; ".join(reasons[-2:]) or "all is excluded"
+        job = self._order.job
+        built: dict[str, tuple[Draft, list[LoadReport], list[str]]] = {}  # the one that the replica has loaded
+
+        def load(variant: Variant) -> tuple[Draft, list[LoadReport], list[str]]:
+            if str(variant) not in built:
+                built.clear()
+                notes: list[str] = []
+                draft, reports = self._build(replica, hosts, variant, notes)
+                notes += [*draft.plan.notes, *(note for report in reports for note in report.notes)]
+                if variant.on_gpu and not any(report.plan.on_gpu for report in reports):
+                    cause = "; ".join(notes[-2:]) or "all is excluded"
                     raise Refused(f"no part of the model runs on the GPU: {cause}", ("device",))
-                notes.append("no part of the model runs on the GPU")
-            self._status("checking against the plain model")
-            comparisons = replica.call(LEADER, "check", reports).result()
-            if not (missed := [str(comparison) for comparison in comparisons if not comparison.passed]):
-                schema = replica.call(LEADER, "trial").result()
-                return Prepared(draft, tuple(reports), comparisons, schema, (*notes, *reasons))
-            notes.append(f"{job.precision} on {variant} failed the check: {'; '.join(missed)}")
-        advice = "raise 'tolerance' if that error will do" + ("" if job.precision == "fp32" else ", or use fp32")
-        raise Refused(f"{notes[-1]}; {advice}", ("precision",))
+                built[str(variant)] = draft, reports, notes
+            return built[str(variant)]
+
+        def judge(variant: Variant) -> Verdict:
+            verdict: Verdict | None = replica.call(LEADER, "recall", self._files, variant).result()
+            if verdict is None:
+                _, reports, _ = load(variant)
+                self._status(f"checking {variant} against the plain model")
+                verdict = replica.call(LEADER, "judge", variant, reports).result()
+            assert verdict is not None
+            return verdict
+
+        choice = choose(job, sum(file.rows for file in self._files), self.offer(replica, hosts), judge)
+        draft, reports, notes = load(choice.variant)
+        if self._kept and self._kept.precision != choice.variant.precision:
+            notes.append(f"the job began in {self._kept.precision}, which is not to be had here, and goes on in fp32")
+        draft, schema, more = replica.call(LEADER, "settle", reports, choice.verdict).result()
+        notes = [*choice.notes, *notes, *more]
+        prepared = Prepared(draft, tuple(reports), choice.verdict.comparisons, schema, choice.tried, tuple(notes))
+        self._kept = self._kept or prepared.kept
+        return prepared
 
 
 def _depot_of(replica: Replica, rank: int) -> Remote:

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -17,11 +16,11 @@ from distinfer.data.output.writers import open_part
 from distinfer.data.reader import Reader, Window
 from distinfer.data.shards import Shard
 from distinfer.fleet.order import Draft, WorkOrder
+from distinfer.runtime.batch_scorer import BatchScorer
 from distinfer.runtime.batching import cut_batches
-from distinfer.runtime.guards import require_meaningful
 from distinfer.runtime.predictor import Model
 from distinfer.runtime.rows import Array, Index, RowSet
-from distinfer.runtime.scoring import Outcome, isolate, run_batch
+from distinfer.runtime.scoring import Outcome
 
 _WINDOWS_IN_FLIGHT = 3  # one for each step
 
@@ -50,7 +49,7 @@ class Scorer:
     ) -> None:
         self._order, self._draft, self._schema = order, draft, schema
         self._encode, self._decode = encode, decode
-        self._run = partial(model.run, outputs=order.binding.edits.downloaded)
+        self._run = BatchScorer(model, draft.rules, order.binding.edits, draft.layouts, draft.safeguards, True)
         self._reader = Reader(order.binding.schema)
         self._feeding, self._writing = ThreadPoolExecutor(1, "feed"), ThreadPoolExecutor(1, "write")
         self._lanes = ThreadPoolExecutor(model.lanes, "run")
@@ -90,14 +89,9 @@ class Scorer:
             channel.put(error)
 
     def _score(self, rows: RowSet, index: Index) -> Outcome[dict[str, Array]]:
-        outcome = isolate(partial(self._run_batch, rows), index)
+        outcome = self._run(rows, index)
         self._count(len(index))
         return outcome
-
-    def _run_batch(self, rows: RowSet, index: Index) -> dict[str, Array]:
-        outputs = run_batch(self._run, rows, index, self._draft.rules)
-        require_meaningful(outputs, self._order.binding.edits.tails, self._order.job.precision)
-        return outputs
 
     def _count(self, rows: int) -> None:
         with self._lock:
@@ -111,16 +105,12 @@ class Scorer:
         with open_part(Path(self._order.storage.staging, name), self._order.job.output, self._schema) as write:
             for running in _received(channel):
                 rows, outcomes = running.rows, [batch.result() for batch in running.batches]
-                for outcome in outcomes:
-                    rows.errors |= outcome.errors
-                table = self._decode(
-                    running.window, rows, [p for outcome in outcomes for p in outcome.pieces], self._schema
-                )
+                table = self._decode(running.window, rows, outcomes, self._schema)
                 write(table)
                 self._room.release()
                 written, failed, truncated = written + len(table), failed + len(rows.errors), truncated + rows.truncated
                 reason = reason or (rows.errors[min(rows.errors)] if rows.errors else None)
-        return StagedPart(shard.key, name, written, failed, truncated, reason)
+        return StagedPart(shard.key, name, written, failed, truncated, reason, self._run.take_tally())
 
 
 def _received(channel: _Channel) -> Iterator[_Running]:

@@ -22,19 +22,18 @@ from distinfer.data.feeds.base import Workshop
 from distinfer.data.output.folder import StagedPart
 from distinfer.data.shards import Shard
 from distinfer.errors import JobFailed, Lost, Refused, one_line
+from distinfer.fleet.candidates import GPU_EXTRA
 from distinfer.fleet.depot import Depot
 from distinfer.fleet.futures import in_thread, mapped
 from distinfer.fleet.micro_batches import LEADER, Rank
-from distinfer.fleet.order import Draft, Host, LoadReport, Variant, WorkOrder
+from distinfer.fleet.order import Draft, Host, LoadReport, Verdict, WorkOrder
 from distinfer.fleet.scorer import Scorer
-from distinfer.runtime.check import Comparison
 from distinfer.runtime.machine import Machine
 from distinfer.runtime.predictor import Model, Predictor
+from distinfer.runtime.variant import Variant
 
 if TYPE_CHECKING:
     from distinfer.fleet.examiner import Examiner
-
-GPU_EXTRA = "install distinfer with its 'gpu' extra ('gpu-cuda12' for CUDA 12, 'rtx' for TensorRT-RTX)"
 
 
 class Worker:
@@ -70,7 +69,7 @@ class Worker:
         if (self._post is None or self._post.rank == LEADER) and (refusal := order.storage.refusal()):
             raise refusal
         missing = devices.missing_gpu_libraries() if order.on_gpu else []
-        if "TensorRT" in missing or (missing and devices.count_gpus()):
+        if missing and (devices.count_gpus() or missing != ["CuPy"]):
             raise Refused(f"{node} lacks {' and '.join(missing)}; {GPU_EXTRA}, or set device=cpu", ("device",))
         self._order, cache = order, Cache()
         self._machine = Machine.detect(cache, self._cores, order.on_gpu)
@@ -82,7 +81,8 @@ class Worker:
             self._rank = Rank(self._post, order.topology.rings, order.micro_batches)
         self._workshop = Workshop(cache, self._cores, self._resources)
         self._depot = Depot(cache, self._resources)
-        return Host(self._machine.gpu or ("GPU" if order.on_gpu else "CPU"), node)
+        kind = self._machine.gpu or ("GPU" if order.on_gpu else "CPU")
+        return Host(kind, node, devices.installed_backends(order.on_gpu), self._machine.precisions(order.on_gpu))
 
     def depot(self, method: str, *arguments: Any) -> Any:
         return self._depot(method, *arguments)
@@ -95,34 +95,54 @@ class Worker:
         self._decoder = self._decoder or RowDecoder(self._order.binding, self._workshop, self._draft.layouts)
         return self._decoder
 
-    def draft(self, files: Sequence[InputFile], variant: Variant) -> Draft:
+    def _examine(self, files: Sequence[InputFile] = ()) -> Examiner:
         from distinfer.fleet.examiner import Examiner  # most workers never need the ONNX libraries
 
         self._examiner = self._examiner or Examiner(self._order, self._machine, self._encode(), files)
-        return self._examiner.draft(variant)
+        return self._examiner
+
+    def recall(self, files: Sequence[InputFile], variant: Variant) -> Verdict | None:
+        return self._examine(files).recall(variant)
+
+    def draft(self, files: Sequence[InputFile], variant: Variant) -> Draft:
+        return self._examine(files).draft(variant)
 
     def load(self, draft: Draft) -> LoadReport:
         self._draft = draft
-        vars(self).pop("_model", None)  # a variant that failed the check gives its memory back first
-        machine = replace(self._machine, for_gpu=draft.variant.on_gpu)
+        vars(self).pop("_model", None)  # the variant before this one gives its memory back first
         if self._rank:
-            predictor = self._rank.load(draft.plan, machine, draft.variant.tensorrt)
+            predictor = self._rank.load(draft.plan, self._machine, draft.variant)
         else:
-            predictor = Predictor(draft.plan.ranks[0], machine, draft.variant.tensorrt)
+            predictor = Predictor(draft.plan.ranks[0], self._machine, draft.variant)
         self._model: Model = self._rank or predictor
         return LoadReport(predictor.plan, *map(tuple, (predictor.artefacts, predictor.blamed_nodes, predictor.notes)))
 
-    def check(self, loaded: Sequence[LoadReport]) -> tuple[Comparison, ...]:
-        assert self._examiner is not None
-        return self._examiner.check(self._draft, loaded, self._model.run)
+    def judge(self, variant: Variant, loaded: Sequence[LoadReport]) -> Verdict:
+        return self._examine().judge(variant, self._draft, loaded, self._model)
 
-    def trial(self) -> pa.Schema:
-        assert self._examiner is not None
-        return self._examiner.trial(self._draft, self._model.run, self._decode())
+    def settle(self, loaded: Sequence[LoadReport], verdict: Verdict) -> tuple[Draft, pa.Schema, list[str]]:
+        """Gives the draft as it will run, the output's schema, and notes."""
+        examiner, notes = self._examine(), list[str]()
+        examiner.require_pass(self._draft, loaded, self._model)
+        self._draft = replace(self._draft, rules=verdict.timing.rules) if verdict.timing else self._draft
+        if self._may_decode_on_gpu():
+            if cause := examiner.objection_to(self._encode_on_gpu, self._draft, self._model):
+                notes.append(f"images are decoded on the CPU: {cause}")
+            self._draft = replace(self._draft, decodes_on_gpu=not cause)
+        return self._draft, examiner.trial(self._draft, self._model, self._decode()), notes
+
+    def _may_decode_on_gpu(self) -> bool:
+        is_whole_on_gpu = len(self._draft.plan.ranks) == 1 and self._draft.plan.ranks[0].on_gpu
+        gains = any(feed.can_use_gpu for feed in self._order.binding.feeds)
+        return is_whole_on_gpu and gains and devices.decodes_jpeg_on_gpu()
+
+    def _encode_on_gpu(self) -> RowEncoder:
+        return RowEncoder(self._order.binding, replace(self._workshop, has_gpu=True))
 
     def start(self, schema: pa.Schema) -> None:
         self._examiner = None  # with its copy of the model
-        self._scorer = Scorer(self._order, self._draft, schema, self._model, self._encode(), self._decode())
+        encode = self._encode_on_gpu() if self._draft.decodes_on_gpu else self._encode()
+        self._scorer = Scorer(self._order, self._draft, schema, self._model, encode, self._decode())
         self._resources.callback(self._scorer.close)
 
     def score(self, shard: Shard) -> Future[StagedPart]:

@@ -1,7 +1,7 @@
 """The job: every key, its type and its default."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
@@ -79,6 +79,18 @@ class Partitioning(Section):
     exclude_tensors: Names = ()
 
 
+class LowPrecision(Section):
+    allow: Names = ()
+    deny: Names = ()
+    io: bool = False
+
+    @model_validator(mode="after")
+    def _no_operator_in_both(self) -> Self:
+        if both := sorted(set(self.allow) & set(self.deny)):
+            raise problem(f"'{both[0]}' is in 'allow' too", "deny")
+        return self
+
+
 class TensorRT(Section):
     workspace: ByteSize | None = None
     optimization_level: Annotated[int, Field(ge=0, le=5)] = 3
@@ -92,12 +104,11 @@ class Job(Section):
     feed: Annotated[tuple[FeedEntry, ...], AsList] = ()
     fetch: Annotated[dict[str, FetchEntry], Field(min_length=1)] | None = None
     keep: Annotated[Names | None, BeforeValidator(lambda keep: None if keep == "all" else keep)] = None
-    precision: Annotated[Literal["fp32", "fp16"], one_of("fp32", "fp16", later=("bf16", "int8", "fp8", "auto"))] = (
-        "fp32"
-    )
+    precision: Annotated[str, one_of("fp32", "fp16", "bf16", "int8", "fp8", "auto")] = "fp32"
+    low_precision: LowPrecision = Field(default_factory=LowPrecision)
     tolerance: Positive | None = None
     device: Annotated[str, one_of("auto", "cpu", "gpu")] = "auto"
-    backend: Annotated[str, one_of("auto", "tensorrt", "onnxruntime", later=("native", "openvino"))] = "auto"
+    backend: Annotated[str, one_of("auto", "tensorrt", "native", "onnxruntime", "openvino")] = "auto"
     shard: ShardSize | None = None
     batch: Batch = Field(default_factory=Batch)
     parallel: Parallel = Field(default_factory=Parallel)
@@ -108,7 +119,7 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _backend_suits_device(self) -> Self:
-        if (self.backend, self.device) in (("tensorrt", "cpu"), ("onnxruntime", "gpu")):
+        if self.device not in ("auto", self.wanted_device):
             raise problem(f"'{self.backend}' does not run on 'device: {self.device}'", "backend")
         if self.cluster not in ("auto", "local") and ":" not in self.cluster:
             raise problem("expected 'auto', 'local' or a Ray address such as 'head:6379'", "cluster")
@@ -117,4 +128,4 @@ class Job(Section):
     @property
     def wanted_device(self) -> str:
         """`device`, or the one that a named backend implies."""
-        return {"tensorrt": "gpu", "onnxruntime": "cpu"}.get(self.backend, self.device)
+        return {"tensorrt": "gpu", "onnxruntime": "cpu", "openvino": "cpu"}.get(self.backend, self.device)

@@ -71,6 +71,7 @@ class Edits:
     tails: tuple[Tail, ...]
     constants: dict[str, Any] = field(default_factory=dict)  # inputs that are not per row, as nested lists
     pixels: dict[str, Pixels] = field(default_factory=dict)
+    half_inputs: tuple[str, ...] = ()  # that are fed as float16, whatever the model's own type
 
     @property
     def written(self) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """The program, which is an ONNX model held with onnx-ir, and the helpers that passes share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +77,19 @@ def spec_of(value: ir.Value) -> TensorSpec:
     return TensorSpec(name_of(value), dtype, shape, isinstance(value.type, ir.TensorType | None) and not is_map)
 
 
+def holds_only(node: ir.Node, types: Collection[str]) -> bool:
+    """Whether all that it reads and makes are tensors of these types, as far as that is known."""
+    values = [*reads(node), *(value for value in node.outputs if value.name)]
+    return all(spec_of(value).is_tensor and (not value.dtype or value.dtype.name in types) for value in values)
+
+
+def has_low_precision(program: Program) -> bool:
+    """Whether it computes in halves, or with quantised activations."""
+    weights = program.graph.initializers.values()
+    in_halves = any(value.dtype == ir.DataType.FLOAT16 and weight_bytes([value]) > 64 for value in weights)
+    return in_halves or any("Quantize" in node.op_type for node in program.graph.all_nodes())
+
+
 def signature_of(program: Program) -> Signature:
     graph = program.graph
     fetchable = [*graph.inputs, *graph.outputs, *(value for node in graph for value in node.outputs if value.name)]
@@ -126,12 +139,23 @@ class Builder:
         self.graph.register_initializer(value)
         return value
 
-    def node(self, op_type: str, *inputs: ir.Value, outputs: int = 1, domain: str = "", **attributes: Any) -> ir.Node:
+    def node(
+        self,
+        op_type: str,
+        *inputs: ir.Value | None,
+        outputs: int = 1,
+        domain: str = "",
+        after: ir.Node | None = None,
+        **attributes: Any,
+    ) -> ir.Node:
         if "axes" in attributes and self.opset >= _AXES_INPUT_SINCE.get(op_type, 1 << 30):
             inputs = (*inputs, self.constant(attributes.pop("axes")))
         results = [ir.Value(name=self.fresh_name(op_type)) for _ in range(outputs)]
         node = ir.node(op_type, inputs, attributes, domain=domain, outputs=results, name=self.fresh_name(op_type))
-        self.graph.append(node)
+        if after is None:
+            self.graph.append(node)
+        else:
+            self.graph.insert_after(after, node)
         return node
 
     def __call__(self, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:

@@ -1,12 +1,13 @@
 """What analysis decides, as plain data that can be printed, cached and shipped."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from distinfer.errors import listing
 from distinfer.program.rings import Rings
 
 Shape = tuple[int, ...]
 GRAPH_FILE = "model.onnx"
+LAST_RESORT = "onnxruntime"
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,11 @@ Profile = dict[str, TensorRange]
 
 @dataclass(frozen=True)
 class Partition:
-    """A subgraph that one backend runs. `graph` is the cache entry that holds it and its weights."""
+    """A subgraph that one backend runs.
+
+    `graph` is the cache entry that holds it in plain fp32, and `lowered` the one with the backend's own form, if any.
+    That form may have one more output, its `alarm`.
+    """
 
     backend: str
     on_gpu: bool
@@ -48,6 +53,25 @@ class Partition:
     operators: dict[str, int]
     weight_bytes: int
     profiles: tuple[Profile, ...] = ()
+    precision: str = "fp32"
+    lowered: str | None = None
+    alarm: str | None = None
+
+    @property
+    def form(self) -> str:
+        return self.lowered or self.graph
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return (*self.outputs, self.alarm) if self.alarm else self.outputs
+
+    @property
+    def entries(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([self.graph, self.form]))
+
+    def plain(self) -> "Partition":
+        """As the last resort runs it."""
+        return replace(self, backend=LAST_RESORT, on_gpu=False, precision="fp32", lowered=None, alarm=None)
 
 
 @dataclass(frozen=True)
@@ -100,6 +124,9 @@ class RankPlan:
     @property
     def needs_stream(self) -> bool:
         return self.on_gpu or self.collectives_on_gpu
+
+    def plain(self) -> "RankPlan":
+        return replace(self, steps=tuple(step.plain() if isinstance(step, Partition) else step for step in self.steps))
 
 
 @dataclass(frozen=True)

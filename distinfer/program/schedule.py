@@ -1,6 +1,6 @@
 """A rank's plan as a flat list of instructions over numbered slots, with its copies and frees."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -21,11 +21,14 @@ class Schedule:
     slots: tuple[str, ...]  # the tensor in each; one that is on both the host and the GPU has two
     inputs: dict[str, int]
     outputs: dict[str, int]
+    alarms: tuple[int, ...]
     instructions: tuple[Instruction, ...]
 
 
-def schedule(plan: RankPlan, outputs: Sequence[str]) -> Schedule:
-    """Inputs and `outputs` are on the host. Each tensor crosses between host and GPU at most once."""
+def schedule(
+    plan: RankPlan, outputs: Sequence[str], given_on_gpu: Collection[str] = (), leave_on_gpu: bool = False
+) -> Schedule:
+    """Unless said otherwise, inputs and `outputs` are on the host. A tensor crosses to the other side at most once."""
     slots: dict[tuple[str, bool], int] = {}
     instructions: list[Instruction] = []
 
@@ -39,16 +42,19 @@ def schedule(plan: RankPlan, outputs: Sequence[str]) -> Schedule:
             instructions.append(Instruction("upload" if on_gpu else "download", sources, targets))
         return tuple(slots[name, on_gpu] for name in names)
 
-    inputs = {name: new_slot(name, False) for name in plan.inputs}
+    inputs = {name: new_slot(name, name in given_on_gpu) for name in plan.inputs}
     for number, step in enumerate(plan.steps):
         on_gpu = step.on_gpu if isinstance(step, Partition) else plan.collectives_on_gpu
         reads = bring(step.inputs, on_gpu)
-        instructions.append(Instruction("run", reads, tuple(new_slot(name, on_gpu) for name in step.outputs), number))
-    results = dict(zip(outputs, bring(outputs, False), strict=True))
+        made = step.results if isinstance(step, Partition) else step.outputs
+        instructions.append(Instruction("run", reads, tuple(new_slot(name, on_gpu) for name in made), number))
+    alarms = [partition.alarm for partition in plan.partitions if partition.alarm]
+    ends = (*bring(outputs, True), *bring(alarms, False)) if leave_on_gpu else bring([*outputs, *alarms], False)
+    results = dict(zip(outputs, ends, strict=False))
 
-    needed_later = set(results.values())
+    needed_later = set(ends)
     for position, instruction in reversed(list(enumerate(instructions))):
         touched = {*instruction.reads, *instruction.writes}
         instructions[position] = replace(instruction, frees=tuple(sorted(touched - needed_later)))
         needed_later |= touched
-    return Schedule(tuple(name for name, _ in slots), inputs, results, tuple(instructions))
+    return Schedule(tuple(name for name, _ in slots), inputs, results, ends[len(outputs) :], tuple(instructions))

@@ -2,6 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+def is_exotic(dtype: np.dtype[Any]) -> bool:
+    """Such as bfloat16 and float8, which neither NumPy nor Arrow has."""
+    return dtype.isbuiltin == 2
 
 
 def fits(wanted: Sequence[int | None], shape: Sequence[int]) -> bool:

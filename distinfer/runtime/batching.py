@@ -6,7 +6,7 @@ from enum import StrEnum
 
 import numpy as np
 
-from distinfer.runtime.rows import Index, Ragged, RowSet
+from distinfer.runtime.rows import Index, Ragged, RowSet, bucket_of
 
 _MOST_PADDING = 0.08
 _SHORTEST_COUNTED = 8  # shorter rows count as this long, which bounds the rows that an engine must hold
@@ -27,13 +27,24 @@ class BatchRules:
     fewest_rows: int = 1  # a smaller batch is filled up with copies of its last row
     tokens: int | None = None  # the most for rows times the longest of them
     sequences: tuple[str, ...] = ()  # the inputs whose first axis counts as tokens
+    # Where each new shape costs a plan, batches take few: these lengths, and halvings of the full number of rows.
+    buckets: tuple[int, ...] = ()
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return self.buckets if self.mode is Mode.PADDED else ()
 
     def rows_at(self, length: int) -> int:
-        within_budget = self.tokens // max(length, _SHORTEST_COUNTED) if self.tokens else self.most_rows
+        length = max(bucket_of(length, self.lengths), _SHORTEST_COUNTED)
+        within_budget = self.tokens // length if self.tokens else self.most_rows
         return max(self.fewest_rows, min(self.most_rows, within_budget))
 
-    def filled(self, index: Index) -> Index:
-        return np.pad(index, (0, self.fewest_rows - len(index)), "edge") if len(index) < self.fewest_rows else index
+    def filled(self, rows: RowSet, index: Index) -> Index:
+        size = self.fewest_rows
+        if self.buckets:
+            full = self.rows_at(int(token_counts(rows, self.sequences)[index].max()))
+            size = max(size, -(-full // (1 << max(0, (full // len(index)).bit_length() - 1))))
+        return np.pad(index, (0, size - len(index)), "edge") if len(index) < size else index
 
 
 def token_counts(rows: RowSet, sequences: tuple[str, ...]) -> Index:
@@ -58,7 +69,7 @@ def cut_batches(rows: RowSet, rules: BatchRules) -> Iterator[Index]:
         start = 0
         while start < len(group):
             batch = group[start : start + rules.rows_at(int(tokens[group[start]]))]
-            if tokens[batch[0]] != tokens[batch[-1]]:
+            if tokens[batch[0]] != tokens[batch[-1]] and not rules.buckets:
                 lengths = tokens[batch]
                 filled = np.cumsum(lengths) / (lengths[0] * np.arange(1, len(batch) + 1))
                 batch = batch[: max(rules.fewest_rows, np.count_nonzero(filled >= 1 - _MOST_PADDING))]

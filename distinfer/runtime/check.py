@@ -27,13 +27,19 @@ class Comparison:
 
 
 def compare(
-    actual: Sequence[Row], expected: Sequence[Row], tails: Sequence[Tail], tolerances: Mapping[str, float]
+    actual: Sequence[Row],
+    expected: Sequence[Row],
+    tails: Sequence[Tail],
+    tolerances: Mapping[str, float],
+    scales: Mapping[str, float] | None = None,
 ) -> list[Comparison]:
     pairs = list(zip(actual, expected, strict=True))
     return [
         Comparison(
             tail.name,
-            worst_error([a[tail.checked] for a in actual], [e[tail.checked] for e in expected]),
+            worst_error(
+                [a[tail.checked] for a in actual], [e[tail.checked] for e in expected], (scales or {}).get(tail.name)
+            ),
             tolerances[tail.name],
             sum(not np.array_equal(a[tail.classes], e[tail.classes]) for a, e in pairs) if tail.classes else 0,
         )
@@ -41,8 +47,13 @@ def compare(
     ]
 
 
-def worst_error(actual: Sequence[Array], expected: Sequence[Array]) -> float:
-    """A row's L2 error, over the larger of its own norm and the RMS of all rows' norms."""
+def rms_norm(rows: Sequence[Array]) -> float:
+    finite = (row[np.isfinite(row)].astype(np.float64) if row.dtype != object else 1.0 for row in rows)
+    return math.sqrt(np.mean([np.square(values).sum() for values in finite]))
+
+
+def worst_error(actual: Sequence[Array], expected: Sequence[Array], scale: float | None = None) -> float:
+    """A row's L2 error, over the larger of its own norm and `scale`, which is else the RMS of all rows' norms."""
     errors, norms = [], []
     for got, wanted in zip(actual, expected, strict=True):
         if got.shape != wanted.shape:
@@ -57,5 +68,5 @@ def worst_error(actual: Sequence[Array], expected: Sequence[Array]) -> float:
             return math.inf
         errors.append(float(np.linalg.norm(got[finite] - wanted[finite])))
         norms.append(float(np.linalg.norm(wanted[finite])))
-    scales = np.maximum(norms, max(math.sqrt(np.mean(np.square(norms))), float(np.finfo(np.float32).tiny)))
+    scales = np.maximum(norms, max(scale or rms_norm(expected), float(np.finfo(np.float32).tiny)))
     return float(np.max(np.array(errors) / scales))

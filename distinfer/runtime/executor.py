@@ -7,9 +7,11 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from distinfer.backends.base import Kernel
 from distinfer.comm.communicator import Communicator
-from distinfer.errors import RowFault
+from distinfer.errors import Alarm, RowFault, TooLarge, one_line
 from distinfer.program.plan import Collective
 from distinfer.program.schedule import Instruction, Schedule
 
@@ -18,6 +20,10 @@ if TYPE_CHECKING:
 
 # Waits for a batch that has been started, and gives its outputs. Any thread may call it.
 Pending = Callable[[], dict[str, Any]]
+
+
+def is_on_gpu(array: Any) -> bool:
+    return not isinstance(array, np.ndarray | list | dict)
 
 
 @dataclass(frozen=True)
@@ -36,10 +42,11 @@ class Executor:
     def start(self, schedule: Schedule, inputs: Mapping[str, Any]) -> Pending:
         """On a GPU this returns once the work is queued, so that the next batch can be queued behind it."""
         slots: list[Any] = [None] * len(schedule.slots)
-        for name, slot in schedule.inputs.items():
-            slots[slot] = inputs[name]
         remaining = iter(schedule.instructions)
         with self._scope:
+            for name, slot in schedule.inputs.items():
+                given = inputs[name]
+                slots[slot] = self._stream.adopt(given) if self._stream and is_on_gpu(given) else given
             try:
                 for instruction in remaining:
                     is_last = instruction is schedule.instructions[-1]
@@ -48,19 +55,30 @@ class Executor:
                         slots[slot] = result
                     for slot in instruction.frees:
                         slots[slot] = None
-            except RowFault as fault:
-                for step in (self._steps[later.step] for later in remaining if later.step is not None):
-                    if isinstance(step, Exchange):
-                        step.communicator.abstain(step.step, fault)
-                raise
+            except (RowFault, MemoryError) as error:
+                steps = [self._steps[later.step] for later in remaining if later.step is not None]
+                exchanges = [step for step in steps if isinstance(step, Exchange)]
+                if isinstance(error, MemoryError) and not self._all_will_hear(instruction, exchanges):
+                    raise
+                fault = error if isinstance(error, RowFault) else TooLarge(one_line(error))
+                for exchange in exchanges:
+                    exchange.communicator.abstain(exchange.step, fault)
+                raise fault from error.__cause__
         done = self._stream.mark() if self._stream else None
 
         def outputs() -> dict[str, Any]:
             if done:
                 done()
+            if schedule.alarms and not all(slots[slot] <= 1 for slot in schedule.alarms):
+                raise Alarm("a value lies beyond the range that this form of the model holds")
             return {name: slots[slot] for name, slot in schedule.outputs.items()}
 
         return outputs
+
+    def _all_will_hear(self, failed: Instruction, exchanges: Sequence[Exchange]) -> bool:
+        """Partners that are inside a collective, or enter it without a message, could only be ended."""
+        is_inside = failed.step is not None and isinstance(self._steps[failed.step], Exchange)
+        return not is_inside and all(own.step.is_pairwise or own.communicator.confirms for own in exchanges)
 
     def _do(self, instruction: Instruction, arrays: list[Any], is_last: bool) -> Sequence[Any]:
         if instruction.step is not None:

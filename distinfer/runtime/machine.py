@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from distinfer.backends import devices
 from distinfer.backends.base import Backend
 from distinfer.backends.onnxruntime import OnnxRuntime
 from distinfer.cache import Cache
-from distinfer.job.schema import TensorRT
+from distinfer.runtime.variant import Variant
 
 if TYPE_CHECKING:
     from distinfer.backends.cuda import Stream
@@ -21,21 +21,34 @@ _MOST_CPU_LANES = 16
 
 @dataclass(frozen=True)
 class Machine:
-    """`gpu` is the kind of GPU. `for_gpu` without one is enough to plan, and not to run."""
+    """`gpu` is the kind of GPU. Without one it can plan for a GPU, and not run."""
 
     cache: Cache
     cores: int
-    for_gpu: bool = False
     gpu: str | None = None
     gpu_bytes: int | None = None
+    maps_weights: bool = False  # on the CPU, which is slower and needs no memory for them
 
     @classmethod
     def detect(cls, cache: Cache, cores: int, for_gpu: bool) -> Machine:
         if not for_gpu or not devices.count_gpus():
-            return cls(cache, cores, for_gpu)
+            return cls(cache, cores)
         from distinfer.backends import cuda
 
-        return cls(cache, cores, True, cuda.gpu_kind(), cuda.gpu_bytes())
+        return cls(cache, cores, cuda.gpu_kind(), cuda.gpu_bytes())
+
+    def precisions(self, on_gpu: bool) -> tuple[str, ...]:
+        if not on_gpu:
+            return ("fp32", "fp16", "int8", *["bf16"] * devices.cpu_has_bf16())
+        if not self.gpu:
+            return ("fp32", "fp16", "int8", "bf16", "fp8")
+        from distinfer.backends import cuda
+
+        return cuda.gpu_precisions()
+
+    def for_rescoring(self, weight_bytes: int) -> Machine:
+        """The plain model is seldom needed, and must not double a large one's memory."""
+        return replace(self, maps_weights=weight_bytes >= _SMALL_MODEL_BYTES // 2)
 
     def lanes(self, weight_bytes: int, on_gpu: bool) -> int:
         """Cores that each run a batch of their own beat cores that share one, unless memory is the limit."""
@@ -46,16 +59,25 @@ class Machine:
 
     def cpu_backend(self, lanes: int = 1) -> OnnxRuntime:
         # Lanes share one pool of threads, and each lane's own thread works too.
-        return OnnxRuntime(self.cache, max(1, self.cores - lanes + 1))
+        return OnnxRuntime(self.cache, max(1, self.cores - lanes + 1), self.maps_weights)
 
-    def backends(self, options: TensorRT, lanes: int = 1) -> list[Backend]:
+    def backends(self, variant: Variant, lanes: int = 1) -> list[Backend]:
         """Best first. The last takes every operator."""
         cpu = self.cpu_backend(lanes)
-        if not self.for_gpu:
-            return [cpu]
-        from distinfer.backends.tensorrt.backend import TensorRT as TensorRTBackend
+        found: list[Backend] = []
+        if variant.backend == "tensorrt":
+            from distinfer.backends.tensorrt.backend import TensorRT
 
-        return [TensorRTBackend(self.cache, options, self.gpu, cpu), cpu]
+            found.append(TensorRT(self.cache, variant.tensorrt, self.gpu, cpu))
+        if variant.backend == "native" or (variant.on_gpu and "native" in devices.installed_backends(True)):
+            from distinfer.backends.native.backend import Native
+
+            found.append(Native(self.cache, variant.on_gpu, self.gpu))
+        if variant.backend == "openvino":
+            from distinfer.backends.openvino import OpenVino
+
+            found.append(OpenVino(self.cache, self.cores, lanes))
+        return [*found, cpu]
 
     def new_stream(self) -> Stream:
         from distinfer.backends import cuda

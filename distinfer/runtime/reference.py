@@ -14,7 +14,7 @@ from distinfer.runtime.check import compare
 from distinfer.runtime.layouts import find_layouts
 from distinfer.runtime.rows import Padding, Row, RowSet
 from distinfer.runtime.sample import Sample, resized, spread
-from distinfer.runtime.scoring import Layout, Run, in_row_order, run_batch
+from distinfer.runtime.scoring import Run, run_batch, split_rows
 
 _MIXED_ROWS = 6
 
@@ -131,10 +131,3 @@ def _shaped_like(row: Row, other: Row, padded: Sequence[str]) -> Row:
     if all(row[name].shape == shape for name, shape in shapes.items()):
         return row
     return {name: np.resize(row[name], shape) for name, shape in shapes.items()}
-
-
-def split_rows(
-    pieces: Sequence[tuple[np.ndarray, Mapping[str, np.ndarray]]], layouts: Mapping[str, Layout], rows: RowSet
-) -> list[Row]:
-    outputs = RowSet(rows.count, {name: in_row_order(pieces, name, layout, rows) for name, layout in layouts.items()})
-    return [outputs.row(number) for number in range(rows.count)]

@@ -24,6 +24,14 @@ class Padding:
     beside: str | None = None  # the input that it is always as long as
 
 
+def bucket_of(length: int, buckets: Sequence[int]) -> int:
+    return next((bucket for bucket in buckets if bucket >= length > 0), length)
+
+
+def _dense(rows: Any) -> Any:
+    return np.ascontiguousarray(rows) if isinstance(rows, np.ndarray) else rows  # else they are on the GPU
+
+
 class Ragged:
     """One tensor a row, of equal rank and any shape. `values` holds them back to back, unless `starts` says where."""
 
@@ -62,11 +70,11 @@ class Ragged:
         positions = np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
         return Ragged(self.values[positions], self.shapes[index])
 
-    def stack(self, index: Index, padding: Padding | None) -> Array:
+    def stack(self, index: Index, padding: Padding | None, buckets: Sequence[int] = ()) -> Array:
         """The rows must agree in shape, except along a padded axis."""
         shape = self.shapes[index].max(axis=0).tolist()
-        if padding and padding.length:
-            shape[0] = padding.length
+        if padding:
+            shape[0] = padding.length or bucket_of(shape[0], buckets)
         width, sizes = math.prod(shape), self.sizes[index]
         if width and (sizes == width).all():
             batch = sliding_window_view(self.values, width)[self.starts[index]]
@@ -112,10 +120,15 @@ class RowSet:
         tensors = self.tensors[name]
         return tensors.shapes[:, 0] if isinstance(tensors, Ragged) else np.full(self.count, tensors.shape[1])
 
-    def batch(self, index: Index) -> dict[str, Array]:
+    def take(self, index: Index) -> "RowSet":
+        tensors = {name: t.select(index) if isinstance(t, Ragged) else t[index] for name, t in self.tensors.items()}
+        return RowSet(len(index), tensors, self.padding)
+
+    def batch(self, index: Index, buckets: Sequence[int] = ()) -> dict[str, Array]:
+        """Padded inputs are as long as the first of `buckets` that holds them."""
         is_a_run = index[-1] - index[0] == len(index) - 1 and (np.diff(index) == 1).all()
         rows = slice(index[0], index[-1] + 1) if is_a_run else index
         return {
-            name: t.stack(index, self.padding.get(name)) if isinstance(t, Ragged) else np.ascontiguousarray(t[rows])
+            name: t.stack(index, self.padding.get(name), buckets) if isinstance(t, Ragged) else _dense(t[rows])
             for name, t in self.tensors.items()
         }

@@ -8,7 +8,7 @@ import numpy as np
 
 from distinfer.errors import JobFailed, RowFault
 from distinfer.runtime.batching import BatchRules
-from distinfer.runtime.rows import Array, Index, Ragged, RowSet, Tensors
+from distinfer.runtime.rows import Array, Index, Ragged, Row, RowSet, Tensors
 
 T = TypeVar("T")
 Run = Callable[[dict[str, Array]], dict[str, Array]]
@@ -50,8 +50,8 @@ def _shown(output: str) -> str:
 
 
 def run_batch(run: Run, rows: RowSet, index: Index, rules: BatchRules) -> dict[str, Array]:
-    filled = rules.filled(index)
-    outputs = run(rows.batch(filled))
+    filled = rules.filled(rows, index)
+    outputs = run(rows.batch(filled, rules.lengths))
     for name, array in outputs.items():
         if array.shape[:1] != (len(filled),):
             raise RowFault(
@@ -92,3 +92,10 @@ def in_row_order(
         sizes = shapes[index].prod(axis=1)
         starts[index], filled = filled + np.cumsum(sizes) - sizes, filled + len(values[-1])
     return Ragged(np.concatenate(values), shapes, starts)
+
+
+def split_rows(
+    pieces: Sequence[tuple[Index, Mapping[str, Array]]], layouts: Mapping[str, Layout], rows: RowSet
+) -> list[Row]:
+    outputs = RowSet(rows.count, {name: in_row_order(pieces, name, layout, rows) for name, layout in layouts.items()})
+    return [outputs.row(number) for number in range(rows.count)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,7 +11,8 @@ from distinfer.errors import Refused
 from distinfer.job.schema import Batch
 from distinfer.runtime.batching import BatchRules, Mode, token_counts
 from distinfer.runtime.reference import Reference
-from distinfer.runtime.rows import Row, RowSet
+from distinfer.runtime.rows import Array, Row, RowSet
+from distinfer.runtime.sample import resized
 
 if TYPE_CHECKING:
     from distinfer.analysis.shape_ranges import Workload
@@ -24,6 +26,7 @@ _TINY_MODEL_BYTES = 1 << 20  # so cheap that a small batch would be all overhead
 _OUTPUT_BYTES = _WINDOW_BYTES = 64 << 20
 _SORTED_ROWS = {False: 4096, True: 32_768}
 _MOST_WINDOW_ROWS = 65_536
+_PYTHON_WINDOW_ROWS = 4096  # a step may be slow, and shows no progress inside a window
 _SHORTEST_BUCKET, _BUCKET_RATIO = 32, 4
 
 
@@ -51,11 +54,43 @@ def batch_rules(
     return BatchRules(reference.mode, max(rows, reference.fewest_rows), reference.fewest_rows, tokens, sequences)
 
 
-def window_rows(reference: Reference, rules: BatchRules, on_gpu: bool) -> int:
+def window_rows(reference: Reference, rules: BatchRules, on_gpu: bool, has_python: bool) -> int:
     """How many rows are sorted together: enough to keep padding low, within a bound on memory."""
     fitting = _WINDOW_BYTES // (mean_bytes(reference.sample.rows) + mean_bytes(reference.expected))
     rows = max(1, min(fitting, _SORTED_ROWS[on_gpu] if rules.sequences else _MOST_WINDOW_ROWS))
+    rows = min(rows, _PYTHON_WINDOW_ROWS) if has_python else rows
     return rows if rules.tokens else max(1, rows // rules.most_rows) * rules.most_rows
+
+
+def buckets(reference: Reference, longest: int | None) -> tuple[int, ...]:
+    """Four lengths to each doubling, up to the longest that the model is known to take."""
+    if not any(padding.length is None for padding in reference.sample.padding.values()):
+        return (1,)
+    longest = longest or max(len(row[name]) for row in reference.sample.rows for name in reference.sample.padding)
+    lengths = [16]
+    while lengths[-1] < longest:
+        lengths.append(lengths[-1] + max(8, _power_of_two(lengths[-1]) // 4))
+    return (*lengths[:-1], longest) if reference.takes_length(longest) else (1,)
+
+
+def mask_probes(reference: Reference, masks: Sequence[str], longest: int | None) -> list[dict[str, Array]]:
+    """Small batches of the shortest and longest shape, with rows of many lengths. None where shapes are unbounded."""
+    sample = reference.sample
+    row, free = sample.filled[-1], [name for name in sample.padding if not sample.is_fixed(name)]
+    if any(name not in sample.padding for name in sample.varying if len({r[name].shape for r in sample.rows}) > 1):
+        return []
+    if free and not (longest and len(sample.families()) == 1):
+        return []
+    probes, count = [], reference.fixed_rows or 2
+    for size in sorted({min(5, longest), longest}) if free and longest else [0]:
+        batch = RowSet.of([resized(row, free, 0, size)] * count, sample.padding).batch(np.arange(count))
+        for turn in range(0, 4, count) if masks else [0]:
+            probes.append(probe := dict(batch))
+            for name in masks:
+                full = batch[name].shape[1]
+                lengths = np.resize(np.roll(np.maximum([full, 1, full // 2, full - 1], 1), -turn), (count, 1))
+                probe[name] = (np.arange(full) < lengths).astype(batch[name].dtype)
+    return probes
 
 
 def workload(reference: Reference, rules: BatchRules, longest: int | None) -> Workload:

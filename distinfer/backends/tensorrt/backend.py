@@ -10,12 +10,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from distinfer.backends.base import Backend, BackendRefusal, Kernel
 from distinfer.backends.tensorrt.builder import ENGINE_FILE, EngineBuilder, Network
 from distinfer.backends.tensorrt.engine import Context, Engine
 from distinfer.cache import Cache
 from distinfer.job.schema import TensorRT as Options
+from distinfer.program.lowering import Lowering
 from distinfer.program.plan import GRAPH_FILE, Partition, Profile, Shape, TensorRange
+from distinfer.program.support import Pass
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -44,17 +48,20 @@ class TensorRT:
         return Network()
 
     def accepts(self, node: ir.Node) -> bool:
-        from distinfer.program.graph import reads, spec_of
+        from distinfer.program.graph import holds_only
 
-        values = [*reads(node), *node.outputs]
-        return (
-            not node.domain
-            and all(spec_of(value).is_tensor and (not value.dtype or value.dtype.name in _TYPES) for value in values)
-            and self._network.parser.supports_operator(node.op_type)
-        )
+        return not node.domain and holds_only(node, _TYPES) and self._network.parser.supports_operator(node.op_type)
+
+    def passes(self, lowering: Lowering) -> dict[str, Pass]:
+        from distinfer.analysis.alarms import watch_indices
+        from distinfer.analysis.precision import half_passes
+        from distinfer.analysis.quantise import Scheme, quantise_passes
+
+        watch = functools.partial(watch_indices, lowering=lowering)
+        return {**quantise_passes(lowering, Scheme()), "watch indices": watch, **half_passes(lowering)}
 
     def refusals(self, partition: Partition) -> dict[str, str]:
-        return Network().parse(self.cache.require(partition.graph) / GRAPH_FILE, partition.profiles)
+        return Network().parse(self.cache.require(partition.form) / GRAPH_FILE, partition.profiles)
 
     def load(self, partition: Partition) -> _Partition:
         return _Partition(self, partition)
@@ -71,7 +78,7 @@ class _Partition:
         self._use(partition.profiles)
 
     def _use(self, profiles: Sequence[Profile]) -> None:
-        key = self._backend.builder.engine(self._partition.graph, profiles)
+        key = self._backend.builder.engine(self._partition.form, profiles)
         serialized = (self._backend.cache.require(key) / ENGINE_FILE).read_bytes()
         self._engine = Engine(serialized, self._partition, profiles)
         self._patience = self._backend.builder.build_seconds(key)
@@ -100,9 +107,9 @@ class _Partition:
 
     def _run_outside(self, arrays: Sequence[Any], shapes: dict[str, Shape], values: dict[str, Shape]) -> Sequence[Any]:
         with self._lock:
-            self._on_cpu = self._on_cpu or self._backend.fallback.load(self._partition).open(None)
+            self._on_cpu = self._on_cpu or self._backend.fallback.load(self._partition.plain()).open(None)
         started = time.perf_counter()
-        outputs = self._on_cpu(arrays)
+        outputs = [*self._on_cpu(arrays), *[np.zeros((), np.float32)] * bool(self._partition.alarm)]
         with self._lock:
             self._patience -= time.perf_counter() - started
             if all(math.prod(shape) for shape in shapes.values()):  # empty rows cost the CPU nothing

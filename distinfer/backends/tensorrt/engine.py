@@ -25,7 +25,7 @@ class Engine:
         if self.native is None:
             raise BackendRefusal(f"the engine does not load: {LOG.take_errors()}")
         self.partition, self.profiles = partition, profiles
-        names = (*partition.inputs, *partition.outputs)
+        names = (*partition.inputs, *partition.results)
         # TensorRT computes shapes on the host, so it wants the tensors that are shapes there.
         self.on_host = {name for name in names if self.native.get_tensor_location(name) == trt.TensorLocation.HOST}
         self.dtypes = {name: np.dtype(trt.nptype(self.native.get_tensor_dtype(name))) for name in names}
@@ -87,7 +87,7 @@ class Context:
             _require(context.set_input_shape(name, array.shape))
             self._bind(name, array)
         outputs = {}
-        for name in engine.partition.outputs:
+        for name in engine.partition.results:
             if -1 in (shape := tuple(context.get_tensor_shape(name))):
                 _require(context.set_output_allocator(name, self._late))
                 continue
@@ -99,7 +99,7 @@ class Context:
             outputs |= {name: self._stream.upload([outputs[name]])[0] for name in engine.on_host & outputs.keys()}
         return [
             outputs[name] if name in outputs else self._late.take(name, engine.dtypes[name])
-            for name in engine.partition.outputs
+            for name in engine.partition.results
         ]
 
     def _bind(self, name: str, array: Any) -> None:

@@ -21,6 +21,7 @@ class Workshop:
     cache: Cache
     cores: int
     resources: ExitStack
+    has_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class Feed(ABC):
     @property
     def files(self) -> tuple[FileSet, ...]:
         return ()
+
+    @property
+    def can_use_gpu(self) -> bool:
+        return False
 
     @abstractmethod
     def open(self, workshop: Workshop) -> Encoder: ...

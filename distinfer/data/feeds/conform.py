@@ -24,7 +24,7 @@ def converted(values: Array, dtype: str | None) -> tuple[Array, Array | None]:
     if target.kind in "iub":
         lost = (result != values) | ((result < 0) != (values < 0))
     else:
-        lost = np.isinf(result) & ~np.isinf(values)
+        lost = ~np.isfinite(result) & np.isfinite(values)
     return result, lost if lost.any() else None
 
 

@@ -1,12 +1,15 @@
-"""Feeds images: decodes, resizes and crops them on the cores. The graph does the rest, so only bytes are uploaded."""
+"""Feeds images: decodes, resizes and crops them, on the cores or on the GPU. The graph does the rest."""
+
+from __future__ import annotations
 
 import io
 import math
 import os
+from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 from urllib.parse import unquote
 
 import numpy as np
@@ -22,7 +25,12 @@ from distinfer.job.feed import Resize
 from distinfer.program.signature import fits
 from distinfer.runtime.rows import Array, Ragged, RowSet
 
+if TYPE_CHECKING:
+    from distinfer.backends.native.gpu.jpeg import JpegDecoder
+
 _MOST_PIXELS = 80_000_000
+_MOST_PIXELS_ON_A_GPU = 4_000_000  # it holds a whole window of decoded images at once
+_FILTERS_ON_A_GPU = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC)
 # Raster formats only: Pillow hands some others, such as EPS, to another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 
@@ -34,25 +42,65 @@ class Images(Feed):
     to: str
     settings: ImageSettings
 
+    @property
+    def can_use_gpu(self) -> bool:
+        """Where all images come out alike, through a filter that the GPU has."""
+        settings, resize = self.settings, self.settings.resize
+        is_plain = settings.channels != "gray" and not (resize and resize.pad is not None)
+        return is_plain and settings.final_size is not None and settings.resample in _FILTERS_ON_A_GPU
+
     def open(self, workshop: Workshop) -> Encoder:
         pool = workshop.resources.enter_context(ThreadPoolExecutor(workshop.cores, "decode"))
-        return partial(self._encode, pool)
+        if not (workshop.has_gpu and self.can_use_gpu):
+            return partial(self._encode, pool)
+        from distinfer.backends.native.gpu.jpeg import JpegDecoder
+
+        return partial(self._encode_on_gpu, pool, JpegDecoder(workshop.cores))
 
     def _encode(self, pool: Executor, window: Window, rows: RowSet) -> None:
-        def attempt(cell: Any, folder: str) -> Array | RowFault:
+        cells = dict(enumerate(zip(plain(window.column(self.columns[0])).to_pylist(), window.folders(), strict=True)))
+        found, nothing = self._on_cores(pool, cells, rows), np.zeros((0, 0, 0), np.uint8)
+        rows.tensors[self.to] = Ragged.of([found.get(row, nothing) for row in cells])
+
+    def _encode_on_gpu(self, pool: Executor, decoder: JpegDecoder, window: Window, rows: RowSet) -> None:
+        """Other formats, and whatever the GPU's decoder fails on, go to the cores."""
+
+        def read(cell: Any, folder: str) -> bytes:
             try:
-                return self._prepared(_decoded(_bytes_of(cell, folder)))
+                return _bytes_of(cell, folder)
+            except RowFault:
+                return b""
+
+        settings, cells, folders = self.settings, plain(window.column(self.columns[0])).to_pylist(), window.folders()
+        files = cells if all(isinstance(cell, bytes) for cell in cells) else list(pool.map(read, cells, folders))
+        images: dict[int, tuple[Any, tuple[int, int]]] = {}
+        for row, image in enumerate(decoder.decode(files, _MOST_PIXELS_ON_A_GPU)):
+            if image is not None:
+                size = image.shape[1::-1]
+                width, height = _resized_size(size, settings.resize) if settings.resize else size
+                images |= {row: (image, (height, width))} if width * height <= _MOST_PIXELS else {}
+        rest = {row: (files[row] or cells[row], folders[row]) for row in range(rows.count) if row not in images}
+        assert settings.final_size is not None
+        shape, ready = (rows.count, *settings.final_size), self._on_cores(pool, rest, rows)
+        pixels: Any = decoder.assemble(images, ready, shape, settings.resample, settings.channels == "bgr")
+        rows.tensors[self.to] = pixels
+
+    def _on_cores(self, pool: Executor, cells: dict[int, tuple[Any, str]], rows: RowSet) -> dict[int, Array]:
+        """From cells with their folders, by row. Fails the rows that it leaves out."""
+
+        def attempt(cell: tuple[Any, str]) -> Array | RowFault:
+            try:
+                return self._prepared(_decoded(_bytes_of(*cell)))
             except RowFault as fault:
                 return fault
 
-        arrays = []
-        for row, result in enumerate(
-            pool.map(attempt, plain(window.column(self.columns[0])).to_pylist(), window.folders())
-        ):
+        found = {}
+        for row, result in zip(cells, pool.map(attempt, cells.values()), strict=True):
             if isinstance(result, RowFault):
                 rows.fail([row], f"the image in '{self.columns[0]}' {result}")
-            arrays.append(np.zeros((0, 0, 0), np.uint8) if isinstance(result, RowFault) else result)
-        rows.tensors[self.to] = Ragged.of(arrays)
+            else:
+                found[row] = result
+        return found
 
     def _prepared(self, image: Image.Image) -> Array:
         settings = self.settings
@@ -115,18 +163,21 @@ def _limit(width: int, height: int) -> None:
         raise RowFault(f"has, or would have, {width} x {height} pixels; the limit is {_MOST_PIXELS:,}")
 
 
-def _resized(image: Image.Image, resize: Resize, resample: int) -> Image.Image:
+def _resized_size(given: Sequence[int], resize: Resize) -> list[int]:
+    """Width and height, before any padding."""
     if resize.size:
-        return image.resize(resize.size[::-1], resample)
-    short, long = sorted(image.size)
-    size = list(image.size)
+        return list(resize.size[::-1])
+    (short, long), size = sorted(given), list(given)
     if resize.shortest and not (resize.longest and long * resize.shortest > resize.longest * short):
         size = [side * resize.shortest // short for side in size]
     elif resize.longest:
         size = [max(1, round(side * resize.longest / long)) for side in size]
     step = resize.multiple_of or 1
-    if resize.pad is None:
-        size = [max(step, round(side / step) * step) for side in size]
+    return [max(step, round(side / step) * step) for side in size] if resize.pad is None else size
+
+
+def _resized(image: Image.Image, resize: Resize, resample: int) -> Image.Image:
+    size, step = _resized_size(image.size, resize), resize.multiple_of or 1
     _limit(*size)
     image = image.resize((size[0], size[1]), resample)
     if resize.pad is None:

@@ -22,6 +22,10 @@ class ImageSettings:
     channels: str
     required: tuple[int | None, int | None]
 
+    @property
+    def final_size(self) -> tuple[int, int] | None:
+        return self.crop or (self.resize.size if self.resize else None)
+
 
 def settle(entry: ImageFeed, config: dict[str, Any], spec: TensorSpec, at: KeyPath) -> tuple[ImageSettings, Pixels]:
     shape = spec.shape or (None,) * 4
@@ -44,11 +48,11 @@ def settle(entry: ImageFeed, config: dict[str, Any], spec: TensorSpec, at: KeyPa
     resize, crop = entry.resize or resize, entry.crop or (None if entry.resize and entry.resize.size else crop)
     if resize is None and crop is None and required[0] and required[1]:
         resize = Resize(size=(required[0], required[1]))
-    final = crop or (resize.size if resize else None)
-    if final and not fits(required, final):
+    settings = ImageSettings(resize, crop, resample, channels, required)
+    if (final := settings.final_size) and not fits(required, final):
         raise Refused(f"images come out {final[0]} high and {final[1]} wide, but '{spec.name}' is {spec}", at)
     pixels = _pixels(entry, config, spec, count, channels_first, at)
-    return ImageSettings(resize, crop, resample, channels, required), pixels
+    return settings, pixels
 
 
 def _pixels(entry: ImageFeed, config: dict[str, Any], spec: TensorSpec, count: int, first: bool, at: KeyPath) -> Pixels:

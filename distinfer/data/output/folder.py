@@ -6,12 +6,13 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from distinfer.data.output.state import State, StoredShard
 from distinfer.data.output.writers import sync
 from distinfer.errors import Refused, TryLater, listing
+from distinfer.runtime.batch_scorer import Tally
 
 STATE_FOLDER = "_distinfer"
 _PREFIX = "part-"
@@ -28,6 +29,7 @@ class StagedPart:
     failed: int
     truncated: int
     reason: str | None  # of its first failed row
+    tally: Tally = field(default_factory=Tally)
 
 
 class OutputFolder:

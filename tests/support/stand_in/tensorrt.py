@@ -1,75 +1,12 @@
-"""Lets the GPU code run where there is none: host memory stands in for CuPy's, ONNX Runtime for an engine.
+"""TensorRT's runtime, with ONNX Runtime as each engine. Its parser and builder stay real."""
 
-TensorRT's parser and builder stay real. This finds mistakes in our own handling of buffers, addresses and
-profiles, and says nothing about what a real engine computes.
-"""
-
-import importlib.machinery
-import sys
 import types
 
 import numpy as np
 import onnx
 
-from distinfer.backends import devices
-from tests.support import reference, stand_in_nccl
-from tests.support.stand_in_nccl import memory_at
-
-
-class DeviceArray:
-    """Not a NumPy array, so that handing one to the CPU backend fails as it would on a GPU."""
-
-    def __init__(self, memory):
-        self._memory = memory
-        self.shape, self.dtype, self.size, self.nbytes = memory.shape, memory.dtype, memory.size, memory.nbytes
-        self.data = types.SimpleNamespace(ptr=memory.ctypes.data if memory.size else 0)
-
-    def set(self, source, stream):
-        assert (source.shape, source.dtype) == (self.shape, self.dtype)
-        self._memory[...] = source
-
-    def get(self, stream, out, blocking):
-        stream.pending.append(lambda: np.copyto(out, self._memory, casting="no"))
-
-    def __getitem__(self, key):
-        return DeviceArray(self._memory[key])
-
-    def view(self, dtype):
-        return DeviceArray(self._memory.view(dtype))
-
-    def reshape(self, shape):
-        return DeviceArray(self._memory.reshape(shape))
-
-
-class _Event:
-    def __init__(self, block, disable_timing):
-        self.copies = []
-
-    def synchronize(self):
-        while self.copies:
-            self.copies.pop(0)()
-
-
-class _Stream:
-    """Downloads arrive only when an event behind them is waited for."""
-
-    ptr = 1
-
-    def __init__(self, non_blocking):
-        self.pending = []
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        pass
-
-    def record(self, event):
-        event.copies, self.pending = self.pending, []
-        return event
-
-    def wait_event(self, event):
-        assert not event.copies
+from tests.support import reference
+from tests.support.stand_in.nccl import memory_at
 
 
 class _Engine:
@@ -137,42 +74,10 @@ class _Context:
         return True
 
 
-def _module(name, **members):
-    module = types.ModuleType(name)
-    module.__spec__ = importlib.machinery.ModuleSpec(name, None)
-    vars(module).update(members)
-    return module
-
-
-def _filled(shape, dtype):
-    """With bytes that spoil any result that reads them."""
-    array = np.empty(shape, dtype)
-    array.reshape(-1).view(np.uint8).fill(0x7F)
-    return array
-
-
 def install(monkeypatch):
     from distinfer.backends.tensorrt import builder, engine, library
 
-    properties = {"name": b"Stand-in", "major": 0, "minor": 0, "totalGlobalMem": 1 << 34}
-    cuda = types.SimpleNamespace(
-        Stream=_Stream, Event=_Event, runtime=types.SimpleNamespace(getDeviceProperties=lambda _: properties)
-    )
-    cupy = _module("cupy", cuda=cuda, empty=lambda shape, dtype: DeviceArray(_filled(shape, dtype)))
-    cupy.moveaxis = lambda array, *axes: DeviceArray(np.moveaxis(array._memory, *axes))
-    cupy.ascontiguousarray = lambda array: DeviceArray(np.ascontiguousarray(array._memory))
-    cupy.concatenate = lambda arrays, axis: DeviceArray(np.concatenate([array._memory for array in arrays], axis))
-    monkeypatch.setitem(sys.modules, "cupy", cupy)
-    monkeypatch.setitem(sys.modules, "cupy.cuda", _module("cupy.cuda", nccl=stand_in_nccl.library()))
-    monkeypatch.setitem(sys.modules, "cupyx", _module("cupyx", empty_pinned=_filled))
-    monkeypatch.setattr(devices, "count_gpus", lambda: 1)
     monkeypatch.setattr(builder, "target_this_gpu", lambda config: None)
-    from distinfer.backends import cuda as wrapper
-    from distinfer.comm import nccl
-
-    monkeypatch.setattr(wrapper, "cupy", cupy)
-    monkeypatch.setattr(nccl, "cupy", cupy)
-
     built, build = {}, builder.EngineBuilder._build
 
     def build_and_remember(self, graph, profiles, folder):

@@ -1,0 +1,1 @@
+"""Passes that merge operators by their structure. Each returns how often it fired."""

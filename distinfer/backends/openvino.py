@@ -1,0 +1,109 @@
+"""OpenVINO on the CPU, for bf16 and int8 on processors that have them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from distinfer.backends.base import BackendRefusal, Kernel
+from distinfer.cache import Cache
+from distinfer.errors import RowFault, one_line
+from distinfer.program.lowering import Lowering
+from distinfer.program.plan import GRAPH_FILE, Partition
+from distinfer.program.support import Pass
+
+# Its model converter sends telemetry when it is imported, and OpenVINO does without it.
+sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
+import openvino  # noqa: E402
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from distinfer.backends.cuda import Stream
+
+# Not DOUBLE, which it would quietly round to FLOAT.
+_TYPES = {"FLOAT", "FLOAT16", "INT64", "INT32", "INT8", "UINT8", "BOOL"}
+_OUT_OF_MEMORY = ("Failed to allocate", "bad_alloc")
+
+
+@functools.cache
+def _core() -> Any:
+    return openvino.Core()
+
+
+class OpenVino:
+    name = "openvino"
+    on_gpu = False
+    needs_shapes = False
+
+    def __init__(self, cache: Cache, cores: int, lanes: int) -> None:
+        self._cache, self._cores, self._lanes = cache, cores, lanes
+
+    @property
+    def identity(self) -> str:
+        return f"openvino {openvino.get_version()}"
+
+    def accepts(self, node: ir.Node) -> bool:
+        from distinfer.program.graph import holds_only
+
+        return not node.domain and holds_only(node, _TYPES)
+
+    def passes(self, lowering: Lowering) -> dict[str, Pass]:
+        """bf16 is no pass: OpenVINO chooses the operators itself."""
+        from distinfer.analysis.alarms import watch_indices
+        from distinfer.analysis.quantise import Scheme, quantise_passes
+
+        watch = functools.partial(watch_indices, lowering=lowering)
+        return {**quantise_passes(lowering, Scheme(unsigned=True)), "watch indices": watch}
+
+    def refusals(self, partition: Partition) -> dict[str, str]:
+        return {}
+
+    def load(self, partition: Partition) -> _Compiled:
+        settings = {
+            # Left to itself it would take bf16 wherever the processor has it.
+            "INFERENCE_PRECISION_HINT": "bf16" if partition.precision == "bf16" else "f32",
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
+            "NUM_STREAMS": str(self._lanes),
+            "INFERENCE_NUM_THREADS": self._cores,
+            "ENABLE_HYPER_THREADING": True,
+            "ENABLE_CPU_PINNING": False,
+        }
+        try:
+            model = _core().read_model(self._cache.require(partition.form) / GRAPH_FILE)
+            if (len(model.inputs), len(model.outputs)) != (len(partition.inputs), len(partition.results)):
+                raise BackendRefusal("it reads the graph with other inputs or outputs")
+            return _Compiled(_core().compile_model(model, "CPU", settings))
+        except RuntimeError as error:
+            raise BackendRefusal(_cause(error)) from None
+
+
+class _Compiled:
+    artefacts: tuple[str, ...] = ()
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def open(self, stream: Stream | None) -> Kernel:
+        request = self._model.create_infer_request()
+
+        def run(arrays: Sequence[Any]) -> list[Any]:
+            try:
+                request.infer([np.require(array, requirements=("C", "W")) for array in arrays], True, True)
+            except RuntimeError as error:
+                if any(sign in str(error) for sign in _OUT_OF_MEMORY):
+                    raise MemoryError(_cause(error)) from None
+                raise RowFault(f"the model failed: {_cause(error)}") from None
+            return [tensor.data.copy() for tensor in request.output_tensors]
+
+        return run
+
+
+def _cause(error: Exception) -> str:
+    return one_line(
+        " ".join(line for line in str(error).splitlines() if not line.startswith(("Exception from", "Check '")))
+    )

@@ -1,0 +1,71 @@
+"""Takes the fastest variant that passes the check, and spends little on finding it."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from distinfer.analysis.pipeline import NeedsStages
+from distinfer.errors import DistinferError, JobFailed, Refused
+from distinfer.fleet.candidates import Candidate
+from distinfer.fleet.order import Tried, Verdict
+from distinfer.job.schema import Job
+from distinfer.runtime.variant import Variant
+
+# Of the job's time, for trying rivals. Another precision may gain much, and another backend seldom does.
+_SHARE = {True: 0.25, False: 0.1}
+_CLEAR_GAIN = 1.07
+
+
+@dataclass(frozen=True)
+class Choice:
+    variant: Variant
+    verdict: Verdict
+    tried: tuple[Tried, ...]
+    notes: tuple[str, ...]
+
+
+def choose(job: Job, rows: int, candidates: Sequence[Candidate], judge: Callable[[Variant], Verdict]) -> Choice:
+    """`judge` builds, checks and times a variant, or remembers having done so. It raises for one that cannot run."""
+    waiting, tried, notes = deque(candidates), list[Tried](), list[str]()
+    best: tuple[Variant, Verdict] | None = None
+    errors: list[DistinferError] = []
+    spent = 0.0
+    while waiting:
+        candidate = waiting.popleft()
+        variant = candidate.variant
+        if not (candidate.is_rival if best else candidate.is_fallback):
+            continue
+        if best and spent + best[1].seconds > _SHARE[job.precision == "auto"] * _job_seconds(best[1], rows):
+            tried.append(Tried(str(variant), "not tried, since the job is too short to gain"))
+            continue
+        try:
+            verdict = judge(variant)
+        except (Refused, JobFailed) as error:
+            if isinstance(error, NeedsStages) and not best:
+                raise
+            errors.append(error)
+            tried.append(Tried(str(variant), f"cannot run: {error}"))
+            notes += [] if best else [f"{variant} cannot run: {error}"]
+            continue
+        spent += verdict.seconds if best else 0
+        worst = max(comparison.error for comparison in verdict.comparisons)
+        rate = verdict.timing.rows_per_second if verdict.timing else None
+        if missed := "; ".join(str(comparison) for comparison in verdict.comparisons if not comparison.passed):
+            tried.append(Tried(str(variant), "failed the check", worst))
+            advice = "raise 'tolerance' if that error will do" + ", or use fp32" * (variant.precision != "fp32")
+            errors.insert(0, Refused(f"{variant} failed the check: {missed}; {advice}", ("precision",)))
+            notes += [] if best else [f"{variant} failed the check: {missed}"]
+            if variant.precision in ("fp16", "bf16") and not variant.careful and variant.backend != "openvino":
+                waiting.appendleft(replace(candidate, variant=replace(variant, careful=True)))
+            continue
+        tried.append(Tried(str(variant), "slower", worst, rate))
+        if not best or (_job_seconds(verdict, rows) * _CLEAR_GAIN < _job_seconds(best[1], rows) and rate):
+            best = variant, verdict
+    if not best:
+        raise errors[0]
+    marked = (replace(entry, outcome="chosen") if entry.variant == str(best[0]) else entry for entry in tried)
+    return Choice(*best, tuple(marked), tuple(notes))
+
+
+def _job_seconds(verdict: Verdict, rows: int) -> float:
+    return rows / verdict.timing.rows_per_second if verdict.timing else 0.0

@@ -1,0 +1,190 @@
+"""Studies the plain model on a sample of the job's rows, and drafts a plan for each variant."""
+
+import functools
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+
+import numpy as np
+
+from distinfer.analysis.calibration import calibrate, find_sensitive
+from distinfer.analysis.job_steps import add_job_steps
+from distinfer.analysis.passes import Analysis
+from distinfer.analysis.running import run_passes
+from distinfer.analysis.simplify import remove_unused
+from distinfer.cache import digest
+from distinfer.data.binding import MOST_DEFAULT_ROW_BYTES
+from distinfer.data.sampling import Drawn
+from distinfer.errors import Refused, RowFault, byte_size
+from distinfer.fleet.memo import remembered
+from distinfer.fleet.order import Draft, WorkOrder
+from distinfer.job.schema import FP32_TOLERANCE, LOW_PRECISION_TOLERANCE
+from distinfer.models.locate import load_programs
+from distinfer.program.graph import Program, has_low_precision
+from distinfer.program.lowering import QUANTISED, Lowering, Ranges
+from distinfer.program.plan import Plan
+from distinfer.runtime import sizing
+from distinfer.runtime.batch_scorer import Safeguards
+from distinfer.runtime.check import rms_norm
+from distinfer.runtime.guards import input_limits
+from distinfer.runtime.machine import Machine
+from distinfer.runtime.reference import Reference
+from distinfer.runtime.rows import Array, RowSet
+from distinfer.runtime.variant import Variant
+
+_USABLE_MEMORY = 0.9
+_CALIBRATION_ROWS = (32, 512)  # the fewest and the most
+_CALIBRATION_SECONDS = 1.0
+
+
+class Drafter:
+    def __init__(self, order: WorkOrder, machine: Machine, drawn: Drawn) -> None:
+        self._order, self._machine, self._binding, self._drawn = order, machine, order.binding, drawn
+        self.reference_seconds = 0.0
+
+    @functools.cached_property
+    def _programs(self) -> tuple[Program, list[Program]]:
+        return load_programs(self._order.model.require(self._machine.cache), self._order.topology)
+
+    @property
+    def _memory(self) -> float:
+        """The limit for a rank. A model far below its GPU's size is not worth an estimate."""
+        parallel, ranks = self._order.job.parallel, self._order.topology.ranks
+        device = _USABLE_MEMORY * (self._machine.gpu_bytes or math.inf) / (ranks if parallel.share_gpu else 1)
+        return parallel.memory or (device if self._order.weight_bytes > device / 4 else math.inf)
+
+    @functools.cached_property
+    def reference(self) -> Reference:
+        started, binding, plain = time.perf_counter(), self._binding, self._programs[0].clone()
+        sample, tails = self._drawn.sample, binding.edits.tails
+        sources = [tail.source for tail in tails] if any(map(sample.is_fixed, sample.padding)) else []
+        add_job_steps(plain, replace(binding.edits, tails=(*tails, *sources)))
+        remove_unused(plain)
+        run = self._machine.cpu_backend().evaluate(plain)
+        # Rows may not affect each other by more than fp32 allows, whatever the precision.
+        reference = Reference(run, sample, tails, self._tolerances(FP32_TOLERANCE), binding.fixed_rows)
+        self.reference_seconds = time.perf_counter() - started
+        return reference
+
+    def _tolerances(self, default: float) -> dict[str, float]:
+        return {name: tolerance or default for name, tolerance in self._binding.tolerances.items()}
+
+    def tolerances(self, variant: Variant) -> dict[str, float]:
+        """Backends round a model that comes quantised or in halves differently, whatever the job's precision."""
+        is_low = variant.precision != "fp32" or has_low_precision(self._programs[0])
+        return self._tolerances(LOW_PRECISION_TOLERANCE if is_low else FP32_TOLERANCE)
+
+    @functools.cached_property
+    def _job_key(self) -> str:
+        binding, drawn = self._binding, self._drawn
+        return digest(
+            [self._order.version, self._order.model.key, asdict(binding.edits)],
+            [drawn.key, drawn.sequences, drawn.sample.varying, repr(drawn.sample.padding)],
+        )
+
+    def key(self, variant: Variant) -> str:
+        job, binding = self._order.job, self._binding
+        return digest(
+            "draft",
+            [self._job_key, self._order.plan_only, str(variant), variant.excluded_nodes, variant.ranges],
+            [backend.identity for backend in self._machine.backends(variant)],
+            job.model_dump(mode="json", include={"precision", "low_precision", "batch", "partition"}),
+            [asdict(self._order.topology), job.parallel.cuts, self._memory],
+            [job.fetch is None, binding.tolerances, binding.longest_text, binding.has_python, binding.masks],
+        )
+
+    def draft(self, variant: Variant) -> Draft:
+        def is_whole(draft: Draft) -> bool:
+            return all(cache.get(entry) for partition in draft.plan.partitions for entry in partition.entries)
+
+        cache, key = self._machine.cache, self.key(variant)
+        return remembered(cache, key, Draft, lambda: self._draft(key, variant), is_whole)
+
+    def _draft(self, key: str, variant: Variant) -> Draft:
+        job, reference, binding = self._order.job, self.reference, self._binding
+        if job.fetch is None and (size := sizing.mean_bytes(reference.expected)) > MOST_DEFAULT_ROW_BYTES:
+            raise Refused(f"the model's outputs take {byte_size(size)} a row; say what to fetch", ("fetch",))
+        ranks, sequences = self._order.topology.ranks, self._drawn.sequences
+        rules = sizing.batch_rules(job.batch, reference, sequences, self._order.weight_bytes, variant.on_gpu, ranks)
+        if variant.on_gpu and variant.backend == "native":
+            rules = replace(rules, buckets=sizing.buckets(reference, binding.longest_text))
+        # OpenVINO chooses its operators for bf16 itself, so those that are denied are kept from it.
+        denied = job.low_precision.deny if (variant.backend, variant.precision) == ("openvino", "bf16") else ()
+        analysis = Analysis(
+            edits=binding.edits,
+            backends=self._machine.backends(variant),
+            workload=sizing.workload(reference, rules, binding.longest_text),
+            evaluate=self._machine.cpu_backend().evaluate,
+            cache=self._machine.cache,
+            partitioning=job.partition.model_copy(update={"exclude_ops": (*job.partition.exclude_ops, *denied)}),
+            excluded_nodes=variant.excluded_nodes,
+            topology=self._order.topology,
+            cuts=job.parallel.cuts,
+            memory=self._memory,
+            measure=self._order.plan_only,
+        )
+        try:
+            lowering = self._lowering(variant, analysis)
+            plan = replace(analysis, lowering=lowering).plan(self._programs[1])
+        except RowFault as fault:
+            raise Refused(f"collecting the shapes of inner tensors failed: {fault}", ("model",)) from None
+        window_rows = sizing.window_rows(reference, rules, variant.on_gpu, binding.has_python)
+        safeguards, rows = self._safeguards(variant, plan), len(reference.sample.rows)
+        return Draft(
+            key, variant, plan, rules, reference.layouts, window_rows, rows, safeguards, lowering.ranges or None
+        )
+
+    def _lowering(self, variant: Variant, analysis: Analysis) -> Lowering:
+        def prepared() -> Program:
+            program = self._programs[0].clone()
+            run_passes(program, analysis.passes(self._binding.edits, False))
+            return program
+
+        def calibrated() -> Ranges:
+            return calibrate(prepared(), self._calibration_rows(), analysis.evaluate)
+
+        binding, lists, sample = self._binding, self._order.job.low_precision, self.reference.sample
+        ranges, sensitive, probes = variant.ranges or {}, list[str](), list[dict[str, Array]]()
+        if variant.precision in QUANTISED and not ranges:
+            ranges = remembered(self._machine.cache, digest("calibration", self._job_key), Ranges, calibrated)
+        if variant.careful:
+            rows = RowSet.of(sample.filled, sample.padding)
+            sensitive = find_sensitive(prepared(), self._one_by_one(rows, rows.good()), analysis.evaluate)
+        # A mask that comes from a column of the user's may have holes.
+        masks = [name for name in binding.masks if name in sample.padding and sample.padding[name].beside]
+        if any(backend.name == "native" for backend in analysis.backends):
+            probes = sizing.mask_probes(self.reference, masks, binding.longest_text)
+        ids = tuple(binding.table_rows)
+        return Lowering(variant.precision, lists.allow, lists.deny, ranges, sensitive, ids, masks, probes)
+
+    def _calibration_rows(self) -> Iterator[dict[str, Array]]:
+        """As many as take about a second, whatever the machine, and from all places that were sampled."""
+        windows = [rows for _, rows in self._drawn.windows]
+        tokens = np.mean(
+            [sum(len(row[name]) for name in self._drawn.sequences[:1]) for row in self.reference.sample.rows]
+        )
+        affordable = _CALIBRATION_SECONDS * 1e11 / (1 + self._order.weight_bytes / 4 * max(float(tokens), 1))
+        for rows in windows:
+            good = rows.good()
+            count = int(np.clip(affordable, *_CALIBRATION_ROWS)) // len(windows) + 1
+            yield from self._one_by_one(rows, good[:: max(1, len(good) // count)])
+
+    def _one_by_one(self, rows: RowSet, index: Array) -> Iterator[dict[str, Array]]:
+        """Padding would add values that no row has."""
+        return (rows.batch(np.full(self.reference.fewest_rows, row)) for row in index)
+
+    def _safeguards(self, variant: Variant, plan: Plan) -> Safeguards | None:
+        if all(partition == partition.plain() for partition in plan.partitions):
+            return None
+        reference, tails = self.reference, self._binding.edits.tails
+        narrows_integers = any(partition.backend in ("openvino", "tensorrt") for partition in plan.partitions)
+        return Safeguards(
+            precision=variant.precision,
+            limits=input_limits(reference.sample.rows, variant.precision != "fp32", narrows_integers),
+            tolerances=self.tolerances(variant),
+            scales={tail.name: rms_norm([row[tail.checked] for row in reference.expected]) for tail in tails},
+            row_seconds=self.reference_seconds / (2 * len(reference.expected)),
+            on_gpu=variant.on_gpu,
+            may_give_up=not variant.on_gpu and self._order.job.precision in ("auto", "fp32"),
+        )
