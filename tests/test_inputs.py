@@ -34,7 +34,7 @@ def test_parquet_and_arrow_in_the_order_of_their_paths(work, double):
     for other in ("_SUCCESS", ".a.parquet.crc", "README.md"):
         (work.input / other).write_text("text")
     assert work.score(double, shard={"rows": 13})["y"].to_pylist() == [2 * x for x in range(160)]
-    assert work.summary.notes == ["not read, as they are neither Parquet nor Arrow: 'README.md'"]
+    assert work.summary.notes == ["not read as rows, which 'input.format' can change: 'README.md'"]
 
 
 def test_files_globs_and_lists(work, double):
@@ -147,7 +147,8 @@ def test_input_without_rows(work, double):
         ("cut.parquet", b"PAR1 and no more", r"cannot read .*cut\.parquet as parquet"),
         ("0.parquet.bak", b"PAR1", "holds parquet under another ending"),
         ("empty.arrow", b"", r"cannot read .*empty\.arrow as arrow"),
-        ("rows.csv.gz", b"", r"\.csv input is not yet supported"),
+        ("rows.csv.gz", b"not packed", r"cannot read .*rows\.csv\.gz as csv"),
+        ("rows.csv.zip", b"PK", r"unknown ending after \.csv"),
     ],
 )
 def test_file_that_cannot_be_read_is_never_skipped(work, double, name, content, message):

@@ -72,8 +72,7 @@ def test_incomplete_file(work, text, message):
 @pytest.mark.parametrize(
     "override",
     [
-        *("precision=bf16", "precision=int8", "precision=fp8", "precision=auto", "backend=native", "backend=openvino"),
-        *("input.format=csv", "input=s3://bucket/in", "output=gs://bucket/out"),
+        "output=gs://bucket/out",
         "feed=[{text: a, overflow: {chunk: {overlap: 3}}}]",
         *(
             "fetch.e={apply: [log_likelihood]}",

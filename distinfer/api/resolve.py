@@ -45,10 +45,8 @@ class Resolved:
         return default_shard_rows(self.model.signature, self.dataset.rows, on_gpu)
 
     def storage(self, staging: Path | None) -> Storage:
-        stamps = [file.stamp for file in spread(self.dataset.files, _PROBED_FILES)]
-        return Storage(
-            [(stamp.path, stamp.size, stamp.modified_ns) for stamp in stamps], str(staging) if staging else None
-        )
+        inputs = [(file.store, file.stamp) for file in spread(self.dataset.files, _PROBED_FILES)]
+        return Storage(inputs, str(staging) if staging else None)
 
     def order(self, on_gpu: bool, storage: Storage) -> WorkOrder:
         files, size = self.model.files, self.model.signature.weight_bytes

@@ -64,7 +64,7 @@ def values_of(array: pa.Array) -> Array:
     if pa.types.is_boolean(array.type):
         return values_of(array.cast(pa.uint8())).view(bool)
     if array.null_count:
-        array = array.fill_null(0)
+        array = array.fill_null(to_arrow(np.zeros(1, np.int8)).cast(array.type)[0])
     # Through DLPack, because `to_numpy` imports pandas, which takes longer than a small job.
     return np.from_dlpack(array)
 
@@ -75,6 +75,12 @@ def to_arrow(values: Array) -> pa.Array:
         return pa.array(values, pa.string())
     data = np.packbits(values, bitorder="little") if values.dtype == bool else np.ascontiguousarray(values)
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(data)])
+
+
+def one_value(value: str | bytes) -> pa.Array:
+    """`pa.array` and `pa.scalar` would import pandas."""
+    data, kind = (value, pa.binary()) if isinstance(value, bytes) else (value.encode(errors="replace"), pa.string())
+    return pa.Array.from_buffers(kind, 1, [None, pa.py_buffer(np.array([0, len(data)], np.int32)), pa.py_buffer(data)])
 
 
 def nested(values: pa.Array, shapes: Array) -> pa.Array:

@@ -1,169 +1,180 @@
-"""Lists the input's files in the order that the output will have, and finds the schema that they share."""
+"""The input's files in the order that the output will have, and the schema that they share."""
 
-import glob
+import functools
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import groupby
 from urllib.parse import unquote
 
 import pyarrow as pa
 
 from distinfer.data.ahead import ahead
-from distinfer.data.column_types import common_type, with_wide_dictionaries
+from distinfer.data.arrays import one_value
+from distinfer.data.column_types import common_type, map_type, with_wide_dictionaries
 from distinfer.data.formats import FORMATS
-from distinfer.errors import Refused, listing, one_line
+from distinfer.data.formats.base import Contents, Unreadable, too_large
+from distinfer.data.formats.parquet import outgrows_nanoseconds
+from distinfer.data.formats.text import BLOCK_BYTES
+from distinfer.data.formats.text_types import settled
+from distinfer.data.input_file import InputFile
+from distinfer.data.listing import Found, find_files
+from distinfer.data.storage import Stores
+from distinfer.errors import Refused, byte_size, listing, one_line, suggest
 from distinfer.job.storage import Input
 
+__all__ = ["Dataset", "InputFile"]
+
 _AT = ("input",)
-_LATER_SUFFIXES = {".csv", ".tsv", ".jsonl", ".ndjson"}
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
-
-
-@dataclass(frozen=True)
-class Stamp:
-    """A file as it was when listed. One whose stamp differs has changed."""
-
-    path: str
-    size: int
-    modified_ns: int
-
-    @classmethod
-    def of(cls, path: str) -> "Stamp":
-        status = os.stat(path)
-        return cls(path, status.st_size, status.st_mtime_ns)
-
-
-@dataclass(frozen=True)
-class InputFile:
-    stamp: Stamp
-    format: str
-    blocks: tuple[int, ...]
-    nbytes: int
-    keys: dict[str, str | None] = field(default_factory=dict)  # from `key=value` folders
-
-    @property
-    def rows(self) -> int:
-        return sum(self.blocks)
+_MOST_NOTES = 5
 
 
 class Dataset:
     def __init__(self, source: Input, output: str) -> None:
         self.files: list[InputFile] = []
-        self.notes: list[str] = []
-        self._schemas: dict[pa.Schema, str] = {}  # each with the first file that has it
-        roots = {path: root for location in source.path for path, root in _expand(location, output)}
-        skipped, paths, latest = [], sorted(roots), None
-        for path, found in zip(paths, ahead(lambda path: _inspect(path, roots[path], source), paths), strict=True):
-            if found is None:
-                skipped.append(os.path.basename(path))
-            else:
-                self.files.append(found[0])
-                if found[1] != latest:  # hashing a schema is slow, and neighbours mostly agree
-                    self._schemas.setdefault((latest := found[1]).remove_metadata(), path)
-        if not self.files:
-            others = f", only {listing(skipped, 3)}; other formats are not yet supported" if skipped else ""
-            raise Refused(f"no Parquet or Arrow file in {listing(source.path, 3)}{others}", _AT)
+        self._source, self._stores = source, Stores((*source.path, *source.buckets), source)
+        # Each with the first file that has it, and apart by whether its types are inferred.
+        self._schemas: dict[tuple[pa.Schema, bool], str] = {}
+        self._oversized: dict[str, str] = {}
+        self._why_text: dict[str, str] = {}
+        found, skipped = find_files(source, self._stores, output)
+        notes, latest, keys_in = list[str](), None, functools.cache(_keys)
+        for file, contents in zip(found, self._inspected(found), strict=True):
+            stamp, path = contents.stamp, contents.stamp.path
+            keys = keys_in(os.path.dirname(path).removeprefix(file.root))
+            self.files.append(
+                InputFile(
+                    stamp, file.format, contents.blocks, contents.nbytes, keys, source, self._stores, contents.layout
+                )
+            )
+            if (file.format, contents.schema) != latest:  # hashing a schema is slow, and neighbours mostly agree
+                self._schemas.setdefault((contents.schema.remove_metadata(), FORMATS[file.format].is_text), path)
+                latest = (file.format, contents.schema)
+            for name, size in contents.oversized.items():
+                self._oversized.setdefault(name, f"'{name}' in {path}, with {byte_size(size)} a row,")
+            for name in contents.why_text.keys() - self._why_text.keys():
+                self._why_text[name] = f"{path} has '{one_line(contents.why_text[name], 40)}' in it"
+            notes += contents.notes
+        self.notes = notes[:_MOST_NOTES]
+        if len(notes) > _MOST_NOTES:
+            self.notes.append(f"rows are left out in {len(notes) - _MOST_NOTES:,} more cases")
         if skipped:
-            self.notes.append(f"not read, as they are neither Parquet nor Arrow: {listing(skipped, 3)}")
-        self._key_types = _key_types(self.files)
-        self.columns = list(dict.fromkeys([*(n for schema in self._schemas for n in schema.names), *self._key_types]))
+            self.notes.append(f"not read as rows, which 'input.format' can change: {listing(skipped, 3)}")
+        self._key_types = _key_types(self.files, source.types)
+        names = (name for schema, _ in self._schemas for name in schema.names)
+        self.columns = list(dict.fromkeys([*names, *self._key_types]))
         self.rows = sum(file.rows for file in self.files)
+        self._require_known_types()
 
     def schema(self, columns: Sequence[str]) -> pa.Schema:
         """A file that lacks a column gives nulls for it."""
         return pa.schema([self._field(name) for name in columns])
 
+    def type_advice(self, name: str) -> str:
+        """The closing words of a message about a column's type, where that was inferred; else nothing."""
+        if name in self._why_text:
+            options = "'input.nulls', 'input.decimal', 'input.thousands' or 'input.types'"
+            return f". It is text since {self._why_text[name]}; {options} can make it numbers"
+        return ". 'input.types' sets the type of a column" if name in self._inferred else ""
+
+    @functools.cached_property
+    def _inferred(self) -> set[str]:
+        return {*self._key_types, *(name for schema, is_text in self._schemas if is_text for name in schema.names)}
+
+    def _require_known_types(self) -> None:
+        for name in self._source.types:
+            if name not in self._inferred and self.rows:
+                cause = (
+                    "has its type from its file"
+                    if name in self.columns
+                    else f"is unknown; {suggest(name, self.columns)}"
+                )
+                raise Refused(f"the column '{name}' {cause}", (*_AT, "types", name))
+
+    def _inspected(self, found: Sequence[Found]) -> Iterator[Contents]:
+        def inspect(file: Found) -> Contents:
+            with self._reading(file.stamp.path, file.format):
+                return FORMATS[file.format].inspect(self._stores.holding(file.stamp.path), file.stamp, self._source)
+
+        def kind(file: Found) -> tuple[bool, bool]:
+            # A long text has threads for its blocks, and only in this thread does Ctrl-C stop it.
+            alone = file.format == "images" or (FORMATS[file.format].is_text and file.stamp.size > BLOCK_BYTES)
+            return alone, self._stores.holding(file.stamp.path).is_remote
+
+        for (alone, is_remote), run in groupby(found, kind):
+            files = list(run)
+            yield from map(inspect, files) if alone else ahead(inspect, files, is_remote)
+
+    @contextmanager
+    def _reading(self, path: str, format_name: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, pa.ArrowException, Unreadable) as error:
+            cause = self._stores.holding(path).explain(error)
+            raise Refused(f"cannot read {path} as {format_name}: {cause}", _AT) from None
+
     def _field(self, name: str) -> pa.Field:
+        if name in self._oversized:
+            raise Refused(too_large(self._oversized[name], self._source), _AT)
         found, found_in = None, ""
-        for schema, path in self._schemas.items():
-            if schema.names.count(name) > 1:
-                raise Refused(f"{path} has several columns named '{name}'", _AT)
-            if name not in schema.names:
-                continue
-            own = schema.field(name)
+        for own, path in self._fields_named(name):
             kind = with_wide_dictionaries(own.type)
             if found is not None and (kind := common_type(found.type, kind)) is None:
                 raise Refused(f"the column '{name}' is {found.type} in {found_in}, but {own.type} in {path}", _AT)
             if found is None or kind != found.type:
                 found, found_in = own.with_type(kind), path
-        return pa.field(name, self._key_types[name]) if found is None else found.with_nullable(True)
+        if found is None:
+            return pa.field(name, self._key_types[name])
+        if name in self._int96_columns and self._needs_microseconds:
+            found = found.with_type(map_type(found.type, _in_microseconds, pa.list_))
+        return found.with_nullable(True)
+
+    def _fields_named(self, name: str) -> list[tuple[pa.Field, str]]:
+        """With the path of a file that has it. All text files agree on one."""
+        stated, inferred = list[tuple[pa.Field, str]](), list[tuple[pa.Field, str]]()
+        for (schema, is_text), path in self._schemas.items():
+            if len(places := schema.get_all_field_indices(name)) > 1:
+                raise Refused(f"{path} has several columns named '{name}'", _AT)
+            (inferred if is_text else stated).extend((schema.field(place), path) for place in places)
+        if inferred:
+            kind = settled(field.type for field, _ in inferred)
+            stated.append((pa.field(name, kind), next((p for f, p in inferred if f.type == kind), inferred[0][1])))
+        return stated
+
+    @functools.cached_property
+    def _int96_columns(self) -> set[str]:
+        return {name for file in self.files if file.format == "parquet" for name in file.layout}
+
+    @functools.cached_property
+    def _needs_microseconds(self) -> bool:
+        def outgrows(file: InputFile) -> bool:
+            with self._reading(file.stamp.path, file.format):
+                return outgrows_nanoseconds(file)
+
+        files = [file for file in self.files if file.format == "parquet" and file.layout]
+        return any(ahead(outgrows, files, files[0].store.is_remote))
 
 
-def _inspect(path: str, root: str, source: Input) -> tuple[InputFile, pa.Schema] | None:
-    if (format_name := source.format or _format_of(path, named=path in source.path)) is None:
-        return None
-    try:
-        stamp, contents = Stamp.of(path), FORMATS[format_name].inspect(path)
-    except (OSError, pa.ArrowException) as error:
-        raise Refused(f"cannot read {path} as {format_name}: {one_line(error)}", _AT) from None
-    folders = (part.partition("=") for part in path.removeprefix(root).split(os.sep)[:-1])
-    keys = {key: None if value == _HIVE_NULL else unquote(value) for key, equals, value in folders if key and equals}
-    return InputFile(stamp, format_name, contents.blocks, contents.nbytes, keys), contents.schema
+def _in_microseconds(leaf: pa.DataType) -> pa.DataType:
+    return pa.timestamp("us", leaf.tz) if pa.types.is_timestamp(leaf) and leaf.unit == "ns" else leaf
 
 
-def _key_types(files: list[InputFile]) -> dict[str, pa.DataType]:
+def _keys(folders: str) -> dict[str, str | None]:
+    parts = (part.partition("=") for part in folders.split("/"))
+    return {key: None if value == _HIVE_NULL else unquote(value) for key, equals, value in parts if key and equals}
+
+
+def _key_types(files: Sequence[InputFile], stated: Mapping[str, str]) -> dict[str, pa.DataType]:
     """A key is an integer only where that loses nothing, so `007` stays text."""
-    types = {key: pa.int64() for file in files for key in file.keys}
-    for file in files:
-        for key, value in file.keys.items():
-            if value is not None and not (value.isdecimal() and len(value) < 19 and str(int(value)) == value):
-                types[key] = pa.string()
+    types: dict[str, pa.DataType] = {}
+    for key, value in dict.fromkeys(pair for file in files for pair in file.keys.items()):
+        types.setdefault(key, pa.type_for_alias(stated.get(key, "int64")))
+        if value is not None and key in stated:
+            try:
+                one_value(value).cast(types[key])
+            except pa.ArrowInvalid:
+                raise Refused(f"the folder '{key}={value}' gives no {stated[key]}", (*_AT, "types", key)) from None
+        elif value is not None and not (value.isdecimal() and len(value) < 19 and str(int(value)) == value):
+            types[key] = pa.string()
     return types
-
-
-def _expand(location: str, output: str) -> Iterator[tuple[str, str]]:
-    """Files, each with the folder that its location names."""
-    if os.path.exists(location):
-        matches, root = [location], location if os.path.isdir(location) else os.path.dirname(location)
-    else:
-        # The part that exists is taken literally, whatever characters it has.
-        root = str(next(parent for parent in Path(location).parents if parent.is_dir()))
-        found = glob.glob(os.path.relpath(location, root), root_dir=root, recursive=True)
-        matches = [os.path.join(root, name) for name in found if not any(map(_is_hidden, Path(name).parts))]
-    if not matches:
-        raise Refused(f"{location} {'matches no file' if glob.has_magic(location) else 'does not exist'}", _AT)
-    real_output = Path(output).resolve()
-    for match in matches:
-        for path in _walk(match) if os.path.isdir(match) else [match]:
-            yield path, root
-        real = Path(match).resolve()
-        if real_output.is_relative_to(real) or real.is_relative_to(real_output):
-            raise Refused(f"the output and the input {match} lie one inside the other", ("output",))
-
-
-def _walk(folder: str) -> Iterator[str]:
-    def unreadable(error: OSError) -> None:
-        raise Refused(f"cannot list {error.filename}: {error.strerror}", _AT)
-
-    visited = set()
-    for parent, folders, names in os.walk(folder, onerror=unreadable, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:
-            raise Refused(f"{parent} is a link to a folder that the input holds already", _AT)
-        visited.add(real)
-        folders[:] = [name for name in folders if not _is_hidden(name)]
-        yield from (os.path.join(parent, name) for name in names if not _is_hidden(name))
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or (name.startswith("_") and "=" not in name)
-
-
-def _format_of(path: str, named: bool) -> str | None:
-    """None for a file in a folder that is plainly no data, such as a README."""
-    suffixes = [suffix.lower() for suffix in Path(path).suffixes]
-    if suffixes and (name := next((n for n, known in FORMATS.items() if suffixes[-1] in known.suffixes), None)):
-        return name
-    if later := _LATER_SUFFIXES.intersection(suffixes[-2:]):
-        raise Refused(f"{path}: {later.pop()} input is not yet supported; give Parquet or Arrow files only", _AT)
-    try:
-        with open(path, "rb") as file:
-            start = file.read(6)
-    except OSError as error:
-        raise Refused(f"cannot read {path}: {error.strerror}", _AT) from None
-    name = next((name for name, known in FORMATS.items() if start.startswith(known.magic)), None)
-    if name and suffixes and not named:  # perhaps a backup, whose rows would be scored twice
-        raise Refused(f"{path} holds {name} under another ending; move it, or set 'input.format' to read it", _AT)
-    if name is None and named:
-        raise Refused(f"{path} is neither a Parquet nor an Arrow file", _AT)
-    return name

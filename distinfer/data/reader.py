@@ -3,19 +3,26 @@
 import bisect
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, chain, groupby, pairwise
 
 import pyarrow as pa
 
 from distinfer.data.ahead import ahead
-from distinfer.data.dataset import InputFile, Stamp
+from distinfer.data.arrays import one_value
 from distinfer.data.formats import FORMATS
+from distinfer.data.formats.base import ReadBlock, Unreadable, too_large
+from distinfer.data.formats.text import BadRecord
+from distinfer.data.input_file import InputFile
 from distinfer.data.shards import Segment
-from distinfer.errors import JobFailed, one_line
+from distinfer.data.storage import Stamp, Stores
+from distinfer.errors import JobFailed
 
 _MOST_WINDOW_BYTES = 64 << 20
 _SMALL_FILE_BYTES = 1 << 20
+_AHEAD_BYTES = 4 << 20
+_NO_BUCKETS = Stores()
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,7 @@ class Window:
 
     table: pa.Table
     origins: tuple[tuple[str, int], ...]  # each file's path, and how many of the rows it gave
+    stores: Stores = _NO_BUCKETS  # that its rows may point into
 
     @property
     def count(self) -> int:
@@ -40,7 +48,8 @@ class Window:
         ends = [0, *accumulate(rows for _, rows in self.origins)]
         inside = [min(max(end, start), start + count) for end in ends]
         origins = zip(self.origins, pairwise(inside), strict=True)
-        return Window(self.table.slice(start, count), tuple((path, b - a) for (path, _), (a, b) in origins))
+        rows = tuple((path, b - a) for (path, _), (a, b) in origins)
+        return Window(self.table.slice(start, count), rows, self.stores)
 
     def folders(self) -> list[str]:
         """For each row, the folder of the file that holds it."""
@@ -48,11 +57,12 @@ class Window:
 
 
 class Reader:
-    """Keeps its place in the last file, so that shards which follow each other in one row group cost one pass."""
+    """Keeps its place in the last file, so that shards which follow each other in one file cost one pass."""
 
     def __init__(self, schema: pa.Schema) -> None:
         self._schema = schema
         self._stamp: Stamp | None = None
+        self._read_block: ReadBlock = lambda number: ()
         self._batches: Iterator[pa.RecordBatch] = iter(())
         self._held: pa.RecordBatch | None = None
         self._position = 0  # of the first row that is held
@@ -62,56 +72,73 @@ class Reader:
         origins: list[tuple[str, int]] = []
         count = size = 0
         for segment, read in self._opened(segments):
+            file = segment.file
             for batch in read:
-                row_bytes = max(1, batch.nbytes // batch.num_rows)
                 while batch.num_rows:
-                    taken = min(batch.num_rows, rows - count, max(1, (_MOST_WINDOW_BYTES - size) // row_bytes))
-                    batches.append(batch.slice(0, taken))
-                    origins.append((segment.file.stamp.path, taken))
-                    batch, count, size = batch.slice(taken), count + taken, size + taken * row_bytes
-                    if count == rows or size >= _MOST_WINDOW_BYTES:
-                        yield Window(pa.Table.from_batches(batches, self._schema), tuple(origins))
+                    taken, nbytes = _fitting(batch.slice(0, rows - count), _MOST_WINDOW_BYTES - size)
+                    if taken.num_rows == 1 and _own_bytes(taken) > file.options.max_row_size:
+                        raise JobFailed(too_large(f"a row of {file.stamp.path}", file.options), ("input",))
+                    batches.append(taken)
+                    origins.append((file.stamp.path, taken.num_rows))
+                    batch, count, size = batch.slice(taken.num_rows), count + taken.num_rows, size + nbytes
+                    if count == rows or batch.num_rows or size >= _MOST_WINDOW_BYTES:
+                        yield Window(pa.Table.from_batches(batches, self._schema), tuple(origins), file.stores)
                         batches, origins, count, size = [], [], 0, 0
         if batches:
-            yield Window(pa.Table.from_batches(batches, self._schema), tuple(origins))
+            yield Window(pa.Table.from_batches(batches, self._schema), tuple(origins), file.stores)
 
     def _opened(self, segments: Iterable[Segment]) -> Iterator[tuple[Segment, Iterable[pa.RecordBatch]]]:
-        for is_small, run in groupby(
-            segments, lambda segment: segment.file.nbytes < _SMALL_FILE_BYTES and segment.is_whole
-        ):
+        def kind(segment: Segment) -> tuple[bool, bool]:
+            is_small = segment.file.nbytes < _SMALL_FILE_BYTES or segment.file.rows == 1
+            return is_small and segment.file.nbytes < _AHEAD_BYTES and segment.is_whole, segment.file.store.is_remote
+
+        for (is_small, is_remote), run in groupby(segments, kind):
             if is_small:
-                yield from ahead(lambda segment: (segment, list(Reader(self._schema)._read(segment))), run)
+                yield from ahead(self._begun, run, is_remote)
             else:
                 yield from ((segment, self._read(segment)) for segment in run)
+
+    def _begun(self, segment: Segment) -> tuple[Segment, Iterable[pa.RecordBatch]]:
+        """Reads only so much in advance, since a small file may unpack to any size."""
+        rest, batches, size = Reader(self._schema)._read(segment), [], 0
+        while size < _AHEAD_BYTES and (batch := next(rest, None)) is not None:
+            batches.append(batch)
+            size += batch.get_total_buffer_size()
+        return segment, chain(batches, rest)
 
     def _read(self, segment: Segment) -> Iterator[pa.RecordBatch]:
         file = segment.file
         try:
-            require_unchanged(file.stamp)
             self._seek(file, segment.start)
             while self._position < segment.stop:
                 batch = self._held if self._held is not None else next(self._batches, None)
                 if batch is None:
-                    raise JobFailed(f"{file.stamp.path} holds fewer rows than it says")
-                skipped, end = (
-                    max(0, segment.start - self._position),
-                    min(batch.num_rows, segment.stop - self._position),
-                )
+                    raise Unreadable("it holds fewer rows than it says")
+                skipped = max(0, segment.start - self._position)
+                end = min(batch.num_rows, segment.stop - self._position)
                 self._held = batch.slice(end) if end < batch.num_rows else None
                 self._position += end
                 if skipped < end:
                     yield self._conformed(batch.slice(skipped, end - skipped), file)
-            require_unchanged(file.stamp)
-        except (OSError, pa.ArrowException) as error:
+            _require_unchanged(file, file.store.stamp(file.stamp.path))
+        except (OSError, pa.ArrowException, Unreadable, BadRecord) as error:
             self._stamp = None
-            raise JobFailed(f"cannot read {file.stamp.path}: {one_line(error)}") from None
+            if isinstance(error, ValueError | Unreadable | BadRecord):  # a changed file looks like a damaged one
+                with suppress(OSError):
+                    _require_unchanged(file, file.store.stamp(file.stamp.path))
+            raise JobFailed(f"cannot read {file.stamp.path}: {file.store.explain(error)}") from None
 
     def _seek(self, file: InputFile, row: int) -> None:
         starts = [0, *accumulate(file.blocks)]
-        block = bisect.bisect_right(starts, row) - 1
-        if file.stamp != self._stamp or not starts[block] <= self._position <= row:
-            self._batches = FORMATS[file.format].read(file.stamp.path, block, self._schema.names)
-            self._stamp, self._held, self._position = file.stamp, None, starts[block]
+        block, is_open = bisect.bisect_right(starts, row) - 1, file.stamp == self._stamp
+        if not is_open:
+            source = file.store.open(file.stamp.path)
+            _require_unchanged(file, file.store.stamp(file.stamp.path, source))
+            self._read_block, self._stamp = FORMATS[file.format].open(file, source, self._schema), file.stamp
+        if not (is_open and starts[block] <= self._position <= row):
+            numbers = (number for number in range(block, len(file.blocks)) if file.blocks[number])
+            self._batches = chain.from_iterable(map(self._read_block, numbers))
+            self._held, self._position = None, starts[block]
 
     def _conformed(self, batch: pa.RecordBatch, file: InputFile) -> pa.RecordBatch:
         if batch.schema.equals(self._schema):
@@ -121,13 +148,26 @@ class Reader:
             if field.name in present:
                 column = batch.column(field.name)
             elif (key := file.keys.get(field.name)) is not None:
-                column = pa.repeat(key, batch.num_rows)
+                column = pa.repeat(one_value(key).cast(field.type)[0], batch.num_rows)
             else:
                 column = pa.nulls(batch.num_rows, field.type)
             columns.append(column if column.type == field.type else column.cast(field.type))
-        return pa.record_batch(columns, self._schema)
+        return pa.RecordBatch.from_arrays(columns, schema=self._schema) if columns else batch.select([])
 
 
-def require_unchanged(stamp: Stamp) -> None:
-    if Stamp.of(stamp.path) != stamp:
-        raise JobFailed(f"{stamp.path} changed while the job ran; submit again to score it as it is now")
+def _fitting(batch: pa.RecordBatch, room: int) -> tuple[pa.RecordBatch, int]:
+    """The first rows that fit, but at least one, and their size. Rows may differ in size by any factor."""
+    while (size := _own_bytes(batch)) > room and batch.num_rows > 1:
+        batch = batch.slice(0, batch.num_rows // 2)
+    return batch, size
+
+
+def _own_bytes(batch: pa.RecordBatch) -> int:
+    """Less what slices share with their whole, such as a dictionary."""
+    size = batch.nbytes
+    return int(size - batch.slice(0, 0).nbytes if size > _SMALL_FILE_BYTES else size)
+
+
+def _require_unchanged(file: InputFile, now: Stamp) -> None:
+    if not file.stamp.describes(now):
+        raise JobFailed(f"{now.path} changed while the job ran; submit again to score it as it is now")

@@ -8,8 +8,8 @@ from itertools import accumulate
 
 from distinfer.data.binding import Binding
 from distinfer.data.codec import RowEncoder
-from distinfer.data.dataset import InputFile
 from distinfer.data.feeds.routing import TEXT_ROLES
+from distinfer.data.input_file import InputFile
 from distinfer.data.reader import Reader, Window
 from distinfer.data.shards import Segment
 from distinfer.errors import Refused

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from distinfer.data.dataset import InputFile
+from distinfer.data.input_file import InputFile
 from distinfer.program.signature import Signature
 
 _MOST_BYTES = 256 << 20

@@ -1,12 +1,16 @@
 """What all sections of the job file share."""
 
 import os
+import re
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 from pydantic_core import PydanticCustomError
 
 from distinfer.errors import suggest
+from distinfer.job.address import SCHEMES, Address
+
+_PARAMETERS = ("endpoint_override", "scheme", "region")
 
 
 def problem(message: str, key: str | None = None) -> PydanticCustomError:
@@ -38,6 +42,19 @@ def _absolute(path: str, info: ValidationInfo) -> str:
     return os.path.abspath(os.path.join(folder, os.path.expanduser(path)))
 
 
+def _absolute_or_stored(path: str, info: ValidationInfo) -> str:
+    address = Address.parse(path)
+    if address is None or address.scheme in ("file", "hf"):
+        return _absolute(path, info)
+    if address.scheme not in SCHEMES:
+        raise problem(f"'{address.scheme}://' is not read; give a path, or an s3://, gs:// or abfs:// address")
+    if not re.fullmatch(r"[\w.$-]+(@[\w.-]+)?" if address.scheme == "abfs" else r"[\w.-]+", address.bucket):
+        raise problem(f"expected a bucket's name after '{address.scheme}://'; a server goes in 'endpoint'")
+    if address.scheme != "abfs" and (unknown := address.parameters.keys() - set(_PARAMETERS)):
+        raise problem(f"the address has the unknown parameter '{min(unknown)}'; {suggest(min(unknown), _PARAMETERS)}")
+    return path
+
+
 def _not_a_flag(value: Any) -> Any:
     if isinstance(value, bool):
         raise problem("expected a number")
@@ -46,12 +63,13 @@ def _not_a_flag(value: Any) -> Any:
 
 NoFlag = BeforeValidator(_not_a_flag)
 AsList = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
-Location = Annotated[
+_Path = Annotated[
     str,
     Field(min_length=1),
     BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
-    AfterValidator(_absolute),
 ]
+Location = Annotated[_Path, AfterValidator(_absolute)]
+StoredLocation = Annotated[_Path, AfterValidator(_absolute_or_stored)]  # which may be in an object store
 Count = Annotated[int, Field(gt=0), NoFlag]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), NoFlag]
 Names = Annotated[tuple[str, ...], AsList]

@@ -12,6 +12,7 @@ import yaml
 
 from distinfer.errors import DistinferError, KeyPath, Refused, one_line
 from distinfer.job import yaml_file
+from distinfer.job.address import without_credentials
 from distinfer.job.schema import Job
 
 JobLike = str | os.PathLike[str] | Mapping[str, Any]
@@ -29,10 +30,10 @@ class JobSource:
         else:
             self._name, self.folder = os.fspath(given), Path(os.path.abspath(given)).parent
             values = self._read()
-        for override in overrides:
-            self._override(values, override)
         self.values = values
         with self.located():
+            for override in overrides:
+                self._override(values, override)
             try:
                 self.job = Job.model_validate(values, context={"folder": self.folder})
             except pydantic.ValidationError as error:
@@ -40,13 +41,14 @@ class JobSource:
 
     @contextmanager
     def located(self) -> Iterator[None]:
-        """Puts the file, line and key in front of any error that is about a key of the job."""
+        """Puts the file, line and key in front of any error that is about a key of the job, and hides credentials."""
         try:
             yield
         except DistinferError as error:
-            if not error.at:
+            place = f"{self._where(error.at)}: {'.'.join(map(str, error.at))}: " if error.at else ""
+            if (message := without_credentials(f"{place}{error}")) == str(error):
                 raise
-            raise type(error)(f"{self._where(error.at)}: {'.'.join(map(str, error.at))}: {error}") from None
+            raise type(error)(message) from None
 
     def _where(self, at: KeyPath) -> str:
         for path, override in reversed(self._overridden.items()):

@@ -7,9 +7,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from distinfer.data.dataset import InputFile, Stamp
+from distinfer.data.input_file import InputFile
 from distinfer.data.output.state import State, StoredShard
 from distinfer.data.shards import Segment, Shard, cut, keys_between
+from distinfer.data.storage import Stamp
 from distinfer.errors import Refused
 
 _AT = ("input",)
@@ -38,7 +39,8 @@ class Backlog:
         self.rows = sum(s.rows for s in self.kept if s.key not in published) + sum(f.rows for f in self._uncovered)
 
     def _stands(self, shard: StoredShard, published: bool, fresh: list[str], missing: str) -> bool:
-        paths = [stamp.path for stamp, _, _ in shard.ranges]
+        if not (paths := [stamp.path for stamp, _, _ in shard.ranges]):  # the part of an input without rows
+            return False
         gone = [path for path in paths if path not in self._files]
         changed = any(self._files[s.path].stamp != s for s, _, _ in shard.ranges if s.path in self._files)
         interrupted = bisect.bisect_left(fresh, paths[0]) < bisect.bisect_right(fresh, paths[-1])
@@ -87,6 +89,8 @@ def follow_move(state: State, folder: str, files: Sequence[InputFile]) -> list[S
     stamps = {stamp for shard in state.shards for stamp, _, _ in shard.ranges}
     moved: dict[Stamp, Stamp] = {
         stamp: replace(stamp, path=os.path.normpath(os.path.join(folder, os.path.relpath(stamp.path, state.folder))))
+        if os.path.isabs(stamp.path)
+        else stamp  # in an object store
         for stamp in stamps
     }
     if sum(stamp.path in present for stamp in stamps) >= sum(stamp.path in present for stamp in moved.values()):

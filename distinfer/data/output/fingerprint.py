@@ -4,6 +4,7 @@ from distinfer.cache import digest
 from distinfer.data.binding import Binding
 from distinfer.errors import Refused
 from distinfer.job.schema import Job
+from distinfer.job.storage import ReaderOptions
 from distinfer.models.locate import LocatedModel
 
 # These decide only speed, policy or where things are. A file that a key points to counts by its content.
@@ -25,12 +26,16 @@ def fingerprint(job: Job, model: LocatedModel, binding: Binding) -> dict[str, st
             "fetch": {"__all__": {"tolerance"}},
         },
     )
+    reading = job.input.model_dump(mode="json", exclude_defaults=True, include=set(ReaderOptions.model_fields))
+    if job.input.format in ("csv", "tsv"):  # one file can be read as either
+        reading["format"] = job.input.format
     return {
         "the model's graph or weights": model.files.key,
         "the tokenizer or the Python steps": digest(sorted(files.key for files in binding.files)),
         **{f"the model's {name}": found for name, found in model.folder.consulted.items()},
         **{f"'{key}'": digest(keys.get(key)) for key in Job.model_fields if key not in _NOT_OF_THE_RESULT},
         "'output.format'": job.output.suffix,
+        "the reader options of 'input'": digest(reading),
     }
 
 

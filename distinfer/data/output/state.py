@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.ipc
 
-from distinfer.data.dataset import Stamp
+from distinfer.data.storage import Stamp
 from distinfer.errors import Refused
 
 FORMAT = 1
@@ -51,7 +51,7 @@ class State:
             "suffix": self.suffix,
             "schema": None if self.schema is None else base64.b64encode(self.schema.serialize()).decode(),
             "chosen": self.chosen,
-            "files": [[stamp.path, stamp.size, stamp.modified_ns] for stamp in files],
+            "files": [[s.path, s.size, s.modified_ns, *([s.etag] if s.etag else [])] for s in files],
             "shards": [
                 [shard.key, shard.accepted, [[files[stamp], start, stop] for stamp, start, stop in shard.ranges]]
                 for shard in self.shards

@@ -13,7 +13,7 @@ import pydantic_core
 
 from distinfer.data.arrays import element_type, is_text
 from distinfer.data.column_types import map_type
-from distinfer.errors import JobFailed, one_line
+from distinfer.errors import JobFailed, Refused, one_line
 from distinfer.job.storage import Output
 
 Write = Callable[[pa.Table], None]
@@ -23,9 +23,24 @@ _ROW_GROUP_BYTES = 32 << 20
 @contextmanager
 def open_part(path: Path, output: Output, schema: pa.Schema) -> Iterator[Write]:
     """The part is whole and on the disk once the block has ended without an error."""
+    require_writable(schema, output)
     with pa.OSFile(str(path), "wb") as file, _WRITERS[output.format](file, output.codec, schema) as write:
         yield write
     sync(path)
+
+
+def require_writable(schema: pa.Schema, output: Output) -> None:
+    """Refuses a column whose type the format lacks, such as a union in Parquet."""
+    for field in schema if output.format == "parquet" else ():
+        try:
+            if not pa.types.is_primitive(field.type) or pa.types.is_interval(field.type):
+                pq.ParquetWriter(pa.MockOutputStream(), pa.schema([field])).close()
+        except pa.ArrowException:
+            raise Refused(
+                f"Parquet cannot hold the column '{field.name}', which is {field.type}; "
+                "set output.format=arrow, or leave it out of 'keep'",
+                ("output",),
+            ) from None
 
 
 def sync(path: Path) -> None:

@@ -1,0 +1,53 @@
+"""What every store offers. A path is absolute, or an address without credentials such as `s3://bucket/key`."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import pyarrow as pa
+
+
+@dataclass(frozen=True, slots=True)
+class Stamp:
+    """A file as it was when listed. One whose stamp differs has changed."""
+
+    path: str
+    size: int
+    modified_ns: int
+    etag: str | None = None  # which an object store tells for an open file, but not in pyarrow's listings
+
+    def describes(self, now: "Stamp") -> bool:
+        return (self.size, self.modified_ns) == (now.size, now.modified_ns) and self.etag in (None, now.etag)
+
+
+@dataclass(frozen=True)
+class Listing:
+    root: str  # the folder that the location names, or the last one before its pattern
+    matches: list[str]  # the files and folders that it names; none if there are none
+    files: list[Stamp]  # those, and all that lie in those, less hidden ones
+
+
+class Store(ABC):
+    """Plain data that can be sent to workers. Its methods raise OSError once a fault has outlasted the retries."""
+
+    is_remote: ClassVar[bool]
+
+    @abstractmethod
+    def find(self, location: str) -> Listing:
+        """`location` is a file, a folder or a glob."""
+
+    @abstractmethod
+    def open(self, path: str) -> pa.NativeFile:
+        """For reading at any place."""
+
+    @abstractmethod
+    def stamp(self, path: str, opened: pa.NativeFile | None = None) -> Stamp:
+        """A file that has just been opened spares a request."""
+
+    @abstractmethod
+    def explain(self, error: Exception) -> str:
+        """The cause in one line without credentials, and what to do about it."""
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or (name.startswith("_") and "=" not in name)
