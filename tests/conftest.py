@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from distinfer.backends import devices  # importing distinfer first switches telemetry off
-from tests.support import models, stand_in_gpu, thread_ranks
+from tests.support import faulty_proxy, models, object_store, stand_in_gpu, thread_ranks
 from tests.support.jobs import Workspace
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -79,6 +79,36 @@ def running_cluster(tmp_path_factory):
 def address(running_cluster, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", running_cluster[1])
     return running_cluster[0]
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with object_store.running(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """An empty bucket, with the server and its credentials in the usual variables."""
+    for name in [name for name in os.environ if name.startswith("AWS_") and name != "AWS_EC2_METADATA_DISABLED"]:
+        monkeypatch.delenv(name)
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    s3_server.clear()
+    return s3_server
+
+
+@pytest.fixture
+def proxy(s3, monkeypatch):
+    """Stands between distinfer and the bucket `s3`."""
+    with faulty_proxy.running(s3.endpoint) as running:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", running.endpoint)
+        yield running
+
+
+@pytest.fixture
+def double(work):
+    return models.from_text(work / "m.onnx", "(float[N] x) => (float[N] y) { y = Add(x, x) }")
 
 
 @pytest.fixture

@@ -4,19 +4,27 @@ import datetime
 import decimal
 import os
 
+import duckdb
+import numpy as np
+import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.dataset
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 
 import distinfer
-from tests.support import data, models
-
-
-@pytest.fixture
-def double(work):
-    return models.from_text(work / "m.onnx", "(float[N] x) => (float[N] y) { y = Add(x, x) }")
+from distinfer.api.events import Observer
+from distinfer.api.resolve import resolve
+from distinfer.data.image_cells import image_bytes
+from distinfer.data.output.empty import add_part_if_empty
+from distinfer.data.output.folder import OutputFolder
+from distinfer.data.storage import Stores
+from distinfer.errors import RowFault
+from distinfer.job.source import JobSource
+from tests.support import data, inputs
+from tests.support.jobs import assert_close, matrix
 
 
 def numbers(start, stop):
@@ -71,6 +79,12 @@ def test_column_that_is_null_in_one_file_and_absent_from_another(work, double, o
     [
         (pa.array(["a"], pa.string_view()), pa.array(["b"]), True),
         (pa.array([[1]], pa.list_(pa.int8())), pa.array([[2**40]]), True),
+        (pa.array([2**31 - 1], pa.int32()), pa.array([0.5], pa.float32()), True),
+        (
+            pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int8())),
+            pa.array([[]], pa.map_(pa.string(), pa.int64())),
+            True,
+        ),
         (pa.array([{"a": 1}]), pa.array([{"a": None}]), True),
         (pa.array([decimal.Decimal("1.1")]), pa.array([0.5]), False),
         (pa.array(["a"], pa.large_string()), pa.array([b"b"]), False),
@@ -138,7 +152,7 @@ def test_kept_columns_come_out_unchanged(work, double, form):
 
 def test_input_without_rows(work, double):
     work.define(double, numbers(0, 0))
-    assert (work.submit().rows, work.parts(), (work.output / "_SUCCESS").exists()) == (0, [], True)
+    assert (work.submit().rows, len(pq.read_table(work.output)), (work.output / "_SUCCESS").exists()) == (0, 0, True)
 
 
 @pytest.mark.parametrize(
@@ -170,3 +184,138 @@ def test_wrong_locations(work, double, override, message):
     with pytest.raises(distinfer.Refused, match=message):
         work.define(double, numbers(0, 3)).submit(override)
     assert os.listdir(work.input) == ["00000.parquet"]
+
+
+def test_output_without_rows_opens_and_gives_way_to_rows(work, double):
+    work.define(double, numbers(0, 0)).submit()
+    source, folder = JobSource(work.file), OutputFolder(str(work.output))
+    with folder.lease():
+        resolved = resolve(source, inputs.dataset(work.input), folder, False, Observer())
+        add_part_if_empty(folder, source.job.output, resolved.binding)
+    assert pl.read_parquet(work.output / "*.parquet").columns == ["x", "y", "_error"]
+    assert duckdb.execute("select * from read_parquet(?)", [str(work.output / "*.parquet")]).fetchall() == []
+    data.write(work.input / "later", numbers(0, 2))
+    assert (work.submit().rows, work.read()["y"].to_pylist()) == (2, [0, 2])
+
+
+@pytest.mark.parametrize("writer", ["pandas", "polars", "duckdb", "polars arrow", "feather 1"])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_files_of_other_writers(work, double, writer):
+    table = pa.table({"x": [1, 2], "text": ["007", None], "day": [datetime.datetime(2027, 1, 2)] * 2})
+    if writer != "feather 1":
+        table = table.append_column("nested", [[[{"a": 1}], None]])
+    path = str(work / "file")
+    {
+        "pandas": lambda: table.to_pandas().set_axis([7, 3]).to_parquet(path),
+        "polars": lambda: pl.from_arrow(table).write_parquet(path),
+        "duckdb": lambda: duckdb.from_arrow(table).write_parquet(path),
+        "polars arrow": lambda: pl.from_arrow(table).write_ipc(path, compression="lz4"),
+        "feather 1": lambda: pyarrow.feather.write_feather(table, path, version=1),
+    }[writer]()
+    assert work.score(double, input="file").select(table.column_names).to_pylist() == table.to_pylist()
+
+
+@pytest.mark.parametrize(("year", "unit"), [(2027, "ns"), (9999, "us"), (1000, "us")])
+def test_int96_timestamps_never_wrap(work, double, year, unit):
+    work.input.mkdir()
+    times = [datetime.datetime(2000, 1, 1, 0, 0, 0, 5), datetime.datetime(year, 12, 31, 23, 59, 59)]
+    for number, time in enumerate(times):
+        table = pa.table({"x": [1], "at": [time], "all": [[time]]})
+        pq.write_table(table, work.input / f"{number}.parquet", flavor="spark", store_schema=False)
+    result = work.score(double)
+    assert (result["at"].type.unit, result["at"].to_pylist()) == (unit, times)
+    assert result["all"].to_pylist() == [[time] for time in times]
+
+
+RARE_TYPES = {
+    "view": pa.array(["a", None], pa.string_view()),
+    "list view": pa.array([[1], None], pa.list_view(pa.int8())),
+    "half": pa.array([1.5, None], pa.float16()),
+    "id": pa.array([b"0" * 16, None], pa.uuid()),
+    "json": pa.array(['{"a": 1}', None], pa.json_()),
+    "span": pa.array([1, None], pa.duration("ns")),
+    "huge": pa.array([2**64 - 1, 0], pa.uint64()),
+    "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((2, 2, 3), np.float32)),
+    "nothing": pa.nulls(2),
+}
+NOT_IN_PARQUET = {
+    "union": pa.UnionArray.from_sparse(pa.array([0, 1], pa.int8()), [pa.array([1, 2]), pa.array(["a", "b"])]),
+    "runs": pc.run_end_encode(pa.array([1, 1])),
+    "interval": pa.array([(1, 2, 3), None], pa.month_day_nano_interval()),
+    "no fields": pa.array([{}, None], pa.struct([])),
+}
+
+
+@pytest.mark.parametrize(("form", "columns"), [("parquet", RARE_TYPES), ("arrow", RARE_TYPES | NOT_IN_PARQUET)])
+def test_rare_types_come_out_unchanged(work, double, form, columns):
+    table = pa.table({"x": [1, 2], **columns})
+    with pa.ipc.new_file(work / "a.arrow", table.schema) as file:
+        file.write_table(table)
+    work.define(double, input="a.arrow", output={"path": "out", "format": form}, shard={"rows": 1}).submit()
+    result = pyarrow.dataset.dataset(work.output, format=form).to_table(table.column_names)
+    assert (result.schema.types, result.to_pylist()) == (table.schema.types, table.to_pylist())
+
+
+@pytest.mark.parametrize("name", NOT_IN_PARQUET)
+def test_type_that_parquet_lacks_is_named(work, double, name):
+    pyarrow.feather.write_feather(pa.table({"x": [1, 2], name: NOT_IN_PARQUET[name]}), work / "a.arrow")
+    with pytest.raises(distinfer.Refused, match=f"cannot hold the column '{name}'.*output.format=arrow"):
+        work.score(double, input="a.arrow")
+
+
+def test_folder_of_images(work, resnet):
+    images = dict(zip(["label=cat/1.JPG", "label=cat/2", "label=dog/1.jpeg"], data.jpegs(3), strict=True))
+    for name, content in (images | {"label=dog/2.png": b"", "notes.txt": b"text"}).items():
+        (work.input / name).parent.mkdir(parents=True, exist_ok=True)
+        (work.input / name).write_bytes(content)
+    result = work.score(resnet, feed=[{"image": "image"}], keep=["path", "label"], max_failed=1)
+    assert result["path"].to_pylist() == [str(work.input / name) for name in [*images, "label=dog/2.png"]]
+    assert result["label"].to_pylist() == ["cat", "cat", "dog", "dog"]
+    assert result["_error"].to_pylist() == [None] * 3 + ["the image in 'image' is empty"]
+    data.write(work / "table", {"image": list(images.values())})
+    assert_close(result["logits"][:3], matrix(work.score(resnet, input="table", feed=[{"image": "image"}])["logits"]))
+
+
+@pytest.mark.parametrize(
+    ("names", "form", "read"),
+    [
+        ("a.csv b.jpg info.json", None, "a.csv"),
+        ("a.json b.jsonl c.jpg", None, "a.json b.jsonl"),
+        ("a.json b.json", None, "a.json b.json"),
+        ("a.csv b.jpg c.txt", "images", "b.jpg"),
+        ("a.csv b.txt c.jsonl README.md", "csv", "a.csv b.txt"),
+        ("a.json b.jpg", None, None),
+    ],
+)
+def test_which_files_of_a_folder_hold_rows(tmp_path, names, form, read):
+    for name in names.split():
+        (tmp_path / name).write_text('{"x": 1}' if ".json" in name else "x\n1")
+    if read:
+        assert [
+            os.path.basename(file.stamp.path) for file in inputs.dataset(tmp_path, format=form).files
+        ] == read.split()
+    else:
+        with pytest.raises(distinfer.Refused, match=r"set 'input\.format' to images or jsonl"):
+            inputs.dataset(tmp_path)
+
+
+def test_image_cells_on_a_disk(tmp_path):
+    (tmp_path / "a b.jpg").write_bytes(b"bytes")
+    os.mkfifo(tmp_path / "pipe")
+    for cell in ("a b.jpg", (tmp_path / "a b.jpg").as_uri(), {"bytes": None, "path": "a b.jpg"}, b"bytes"):
+        assert image_bytes(cell, str(tmp_path), Stores()) == b"bytes"
+    reasons = {
+        "gone": "No such file or directory: gone",
+        "pipe": "Not a regular file",
+        "a\0": "null byte",
+        None: "null",
+    }
+    for cell, reason in (reasons | {"s3://bucket/a.jpg": "'input.buckets' does not list"}).items():
+        with pytest.raises(RowFault, match=reason):
+            image_bytes(cell, str(tmp_path), Stores())
+
+
+@pytest.mark.parametrize(("files", "rows"), [(50, 1), (100, 3)])
+def test_small_files_fill_a_window_together(work, files, rows):
+    (window,) = inputs.windows(inputs.dataset(data.write(work.input, numbers(0, files * rows), files)))
+    assert window.column("x").to_pylist() == list(range(files * rows))

@@ -55,10 +55,10 @@ class Dataset:
                 self._oversized.setdefault(name, f"'{name}' in {path}, with {byte_size(size)} a row,")
             for name in contents.why_text.keys() - self._why_text.keys():
                 self._why_text[name] = f"{path} has '{one_line(contents.why_text[name], 40)}' in it"
-            notes += contents.notes
+            notes += contents.notes if stamp.size or file.format == "images" else [f"{path} is empty"]
         self.notes = notes[:_MOST_NOTES]
         if len(notes) > _MOST_NOTES:
-            self.notes.append(f"rows are left out in {len(notes) - _MOST_NOTES:,} more cases")
+            self.notes.append(f"and {len(notes) - _MOST_NOTES:,} more such notes on input files")
         if skipped:
             self.notes.append(f"not read as rows, which 'input.format' can change: {listing(skipped, 3)}")
         self._key_types = _key_types(self.files, source.types)

@@ -75,8 +75,9 @@ class Reader:
             file = segment.file
             for batch in read:
                 while batch.num_rows:
-                    taken, nbytes = _fitting(batch.slice(0, rows - count), _MOST_WINDOW_BYTES - size)
-                    if taken.num_rows == 1 and _own_bytes(taken) > file.options.max_row_size:
+                    room = min(_MOST_WINDOW_BYTES - size, file.options.max_row_size)
+                    taken, nbytes = _fitting(batch.slice(0, rows - count), room)
+                    if nbytes > file.options.max_row_size:
                         raise JobFailed(too_large(f"a row of {file.stamp.path}", file.options), ("input",))
                     batches.append(taken)
                     origins.append((file.stamp.path, taken.num_rows))

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 from pydantic_core import PydanticCustomError
 
-from distinfer.errors import suggest
+from distinfer.errors import listing, suggest
 from distinfer.job.address import SCHEMES, Address
 
 _PARAMETERS = ("endpoint_override", "scheme", "region")
@@ -26,6 +26,8 @@ def one_of(*values: str, later: tuple[str, ...] = ()) -> BeforeValidator:
     def validate(value: Any) -> Any:
         if value in later:
             raise not_yet(f"'{value}'")
+        if value is None:
+            raise problem(f"the value is missing; choose from {listing(values)}")
         if value not in values:
             raise problem(f"unknown value '{value}'; {suggest(str(value), values)}")
         return value

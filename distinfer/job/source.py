@@ -59,12 +59,12 @@ class JobSource:
 
     def _read(self) -> dict[str, Any]:
         try:
-            values, self._lines = yaml_file.parse(Path(self._name).read_bytes())
+            values, self._lines = yaml_file.parse(text := Path(self._name).read_bytes())
         except OSError as error:
             raise Refused(f"cannot read the job file {self._name}: {error.strerror}") from None
         except yaml.MarkedYAMLError as error:
-            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-            raise Refused(f"{self._name}{line}: not valid YAML: {error.problem}") from None
+            number, cause = yaml_file.cause_of(error, text)
+            raise Refused(f"{self._name}{f', line {number}' if number else ''}: not valid YAML: {cause}") from None
         except (yaml.YAMLError, ValueError) as error:
             raise Refused(f"{self._name}: not valid YAML in UTF-8: {one_line(error)}") from None
         if not isinstance(values, dict):

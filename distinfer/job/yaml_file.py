@@ -9,6 +9,13 @@ from distinfer.errors import KeyPath
 
 _MOST_VALUES = 100_000  # aliases can make a short file expand without end
 _MOST_DEPTH = 32
+_SLIPS = {
+    r" *\t": "a tab indents this line; use spaces",
+    r"[\w -]*:?\xa0": "this line has a no-break space, as copied from a web page; type a plain one",
+    r"```": "remove the ``` lines around the job",
+    r"[ -]*\w+:[^\s/]": "a space must follow the colon",
+    r'[^#]*"[A-Za-z]:\\': "a backslash in double quotes starts an escape; use single quotes",
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -39,6 +46,19 @@ def parse(text: str | bytes) -> tuple[Any, dict[KeyPath, int]]:
         return None, lines
     _record_lines(root, (), lines)
     return loader.construct_document(root), lines
+
+
+def cause_of(error: yaml.MarkedYAMLError, text: bytes) -> tuple[int | None, str]:
+    """The line and the cause. The parser notices some usual slips only later, or in words of its own."""
+    if error.problem_mark is None:
+        return None, str(error.problem)
+    number = error.problem_mark.line + 1
+    lines = text.decode(errors="replace").split("\n")
+    for near in range(min(number, len(lines)), max(number - 2, 0), -1):
+        for pattern, cause in _SLIPS.items():
+            if re.match(pattern, lines[near - 1]):
+                return near, cause
+    return number, str(error.problem)
 
 
 def dump(values: Any) -> str:

@@ -10,8 +10,8 @@ from distinfer.data.formats.parquet import Parquet
 FORMATS: dict[str, Format] = {
     "parquet": Parquet((".parquet", ".pq", ".parq"), (b"PAR1",)),
     "arrow": Arrow((".arrow", ".arrows", ".feather", ".ipc"), (b"ARROW1", b"\xff\xff\xff\xff", b"FEA1")),
-    "csv": Delimited((".csv",), delimiters=",;\t|"),
-    "tsv": Delimited((".tsv", ".tab"), delimiters="\t"),
+    "csv": Delimited((".csv",)),
+    "tsv": Delimited((".tsv", ".tab"), delimiter="\t"),
     "jsonl": JsonLines((".jsonl", ".ndjson", ".json")),
     # Also kinds that cannot be decoded, so that each gives a failed row and is not left out.
     "images": Images(

@@ -51,8 +51,9 @@ class _Batches:
 
     def all(self) -> Iterator[pa.RecordBatch]:
         if isinstance(self._reader, pa.ipc.RecordBatchFileReader):
-            return map(self._reader.get_batch, range(self._reader.num_record_batches))
-        return iter(self._reader)
+            yield from map(self._reader.get_batch, range(self._reader.num_record_batches))
+        else:
+            yield from self._reader
 
     def read(self, number: int) -> list[pa.RecordBatch]:
         if isinstance(self._reader, pa.ipc.RecordBatchFileReader):

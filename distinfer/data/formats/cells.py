@@ -2,60 +2,63 @@
 
 import functools
 import re
+from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from distinfer.data.arrays import one_value, to_arrow
-from distinfer.job.storage import ReaderOptions
+from distinfer.data.formats.dialect import Dialect
 
-_SEPARATOR = one_value("\0")
+_SEPARATOR = one_value(b"\xff")[0]  # which no UTF-8 holds
 
 
 @functools.cache
-def _patterns(decimal: str, thousands: str | None) -> list[tuple[pa.DataType, str]]:
+def _patterns(decimal: str, thousands: str | None) -> dict[pa.DataType, str]:
     """Leading zeros, a plus sign, over 15 digits or the form `12e3` mark an id, which a number would change."""
     point, digits = re.escape(decimal), r"0|[1-9]\d{0,14}"
     if thousands:
-        digits += rf"|[1-9]\d{{0,2}}(?:\Q{thousands}\E\d{{3}}){{1,4}}"
+        digits += rf"|[1-9]\d{{0,2}}(?:{re.escape(thousands)}\d{{3}}){{1,4}}"
     integer = rf"-?(?:{digits})"
     fraction = rf"[-+]?(?:(?:{digits}|[1-9]\d*){point}\d+|{point}\d+)(?:[eE][-+]?\d{{1,3}})?"
     number = rf"{integer}(?:[eE][-+]\d{{1,3}})?|{fraction}|-?(?:nan|NaN|inf|Inf|Infinity)"
-    return [(pa.int64(), integer), (pa.float64(), number), (pa.bool_(), "true|True|TRUE|false|False|FALSE")]
+    bare = {pa.int64(): integer, pa.float64(): number, pa.bool_(): "true|True|TRUE|false|False|FALSE"}
+    return {kind: f" *(?:{pattern}) *" for kind, pattern in bare.items()}
 
 
-def inferred(cells: pa.Array, options: ReaderOptions) -> tuple[pa.DataType, str | None]:
-    """The type, and for text the first value that is no number."""
-    if not len(present := cells.drop_null() if cells.null_count else cells):
-        return pa.null(), None
-    patterns = _patterns(options.decimal or ".", options.thousands)
-    for part in (present[:1], present):  # the first value rules most types out
-        # One search through all values is several times faster than one for each.
-        as_list = pa.ListArray.from_arrays(to_arrow(np.array([0, len(part)], np.int32)), part)
-        text = pc.binary_join(as_list, _SEPARATOR)
-        for place, (_, pattern) in enumerate(patterns):
-            if pc.match_substring_regex(text, rf"^ *(?:{pattern}) *(?:\x00 *(?:{pattern}) *)*$")[0].as_py():
-                patterns = patterns[place:]
-                break
-        else:
-            number = _patterns(options.decimal or ".", options.thousands)[1][1]
-            return pa.string(), part.filter(pc.invert(matching(part, number)))[0].as_py()
-    return patterns[0][0], None
+def inferred(columns: Sequence[pa.Array], dialect: Dialect) -> list[tuple[pa.DataType, str | None]]:
+    """For each column its type, and if that is text the first value that is no number."""
+    present = [column.drop_null() if column.null_count else column for column in columns]
+    # One search through each column's joined values is several times faster than one for each value.
+    ends = to_arrow(np.array([0, *accumulate(map(len, present))], np.int32))
+    texts = pc.binary_join(pa.ListArray.from_arrays(ends, pa.concat_arrays(present).view(pa.binary())), _SEPARATOR)
+    patterns = _patterns(dialect.decimal, dialect.thousands)
+    fits = {
+        kind: pc.match_substring_regex(texts, rf"^{pattern}(?:\xff{pattern})*$").to_pylist()
+        for kind, pattern in patterns.items()
+    }
+    number = re.compile(patterns[pa.float64()], re.ASCII)
+
+    def verdict(place: int, cells: pa.Array) -> tuple[pa.DataType, str | None]:
+        if not len(cells):
+            return pa.null(), None
+        if kinds := [kind for kind in patterns if fits[kind][place]]:
+            return kinds[0], None
+        return pa.string(), next(value for cell in cells if not number.fullmatch(value := cell.as_py()))
+
+    return [verdict(place, cells) for place, cells in enumerate(present)]
 
 
-def matching(cells: pa.Array, pattern: str) -> pa.Array:
-    return pc.match_substring_regex(cells, f"^ *(?:{pattern}) *$")
-
-
-def converted(cells: pa.Array, kind: pa.DataType, options: ReaderOptions) -> pa.Array:
+def converted(cells: pa.Array, kind: pa.DataType, dialect: Dialect) -> pa.Array:
     """Raises ArrowInvalid, which names the value."""
     if pa.types.is_null(kind):
         return pa.nulls(len(cells))
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
-        if options.thousands:
-            cells = pc.replace_substring(cells, options.thousands, "")
-        if options.decimal == ",":
+        if dialect.thousands:
+            cells = pc.replace_substring(cells, dialect.thousands, "")
+        if dialect.decimal == ",":
             cells = pc.replace_substring(cells, ",", ".")
     try:
         return cells.cast(kind)

@@ -33,19 +33,19 @@ class _Layout:
 class Delimited(Format):
     is_text = True
 
-    delimiters: str = ","
+    delimiter: str = ","  # unless the file plainly has another
 
     def inspect(self, store: Store, listed: Stamp, options: Input) -> Contents:
         with store.open(listed.path) as source:
             stamp, text = store.stamp(listed.path, source), Text(source, listed.path, options)
-            head, delimiters = text.head(), self.delimiters
+            head, delimiter = text.head(), self.delimiter
             if hint := re.match(rb'"?sep=([ -~\t])"?[,;]*(\r\n?|\n)', head.data):  # as Excel reads and writes it
-                head, delimiters = _after(head, hint.end()), hint[1].decode()
+                head, delimiter = _after(head, hint.end()), hint[1].decode()
             if not options.names and (blank := re.match(rb"(?:[ \t,;]*+[\r\n])++", head.data)):
                 head = _after(head, blank.end())
             if not head.data.strip():
                 return Contents(stamp, pa.schema([]), (), 0)
-            dialect = find_dialect(head.data, delimiters, options)
+            dialect = find_dialect(head.data, delimiter, options)
             try:
                 length = 0 if options.names else dialect.first_record(head.data)
                 header = options.names or _header(head.data[:length], dialect)
@@ -74,7 +74,7 @@ class Delimited(Format):
             if len(table := parse(places or [0]).table) != file.blocks[number]:
                 table = parse().filled().select(places or [0])  # only all columns tell which rows are empty
             columns = {
-                field.name: converted(cells, field.type, options)
+                field.name: converted(cells, field.type, layout.dialect)
                 for field, cells in zip(fields, table.columns, strict=False)
             }
             return list((pa.table(columns) if columns else table.select([])).to_batches())
@@ -133,29 +133,28 @@ def _examine(dialect: Dialect, names: tuple[str, ...], options: Input, data: byt
     rows = _Rows(data, dialect, len(names), options)
     table = rows.filled()
     found = Findings([len(table)], {}, rows.malformed, len(rows.table) - len(table))
-    for name, column in zip(names, table.columns, strict=True):
-        cells = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+    for name, cells, (kind, value) in zip(names, columns, inferred(columns, dialect), strict=True):
         if name in options.types:
-            found.types[name] = pa.type_for_alias(options.types[name])
-            _require_convertible(cells, name, found.types[name], options, data)
-            continue
-        found.types[name], value = inferred(cells, options)
+            _require_convertible(cells, name, options.types[name], dialect, data)
+            kind, value = pa.type_for_alias(options.types[name]), None
+        found.types[name] = kind
         if value is not None:
             found.why_text[name] = value
     return found
 
 
-def _require_convertible(cells: pa.Array, name: str, kind: pa.DataType, options: Input, data: bytes) -> None:
+def _require_convertible(cells: pa.Array, name: str, kind: str, dialect: Dialect, data: bytes) -> None:
     try:
-        converted(cells, kind, options)
+        converted(cells, pa.type_for_alias(kind), dialect)
     except pa.ArrowInvalid:
         if len(cells) > 1:
             for half in (cells[: len(cells) // 2], cells[len(cells) // 2 :]):
-                _require_convertible(half, name, kind, options, data)
+                _require_convertible(half, name, kind, dialect, data)
         value = cells[0].as_py()
         found = re.search(rb"(?<![\w.])%s(?![\w.])" % re.escape(value.encode()), data)
         raise BadRecord(
-            f"'{one_line(value, 60)}' in the column '{name}' is no {options.types[name]}; "
+            f"'{one_line(value, 60)}' in the column '{name}' is no {kind}; "
             "list it in 'input.nulls' if it stands for a missing value",
             found.start() if found else 0,
         ) from None

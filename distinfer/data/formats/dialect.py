@@ -13,6 +13,7 @@ from distinfer.errors import listing
 from distinfer.job.storage import Input
 
 _SAMPLE_BYTES, _SAMPLE_ROWS = 64 << 10, 30
+_DELIMITERS = ",;\t|"
 _QUOTE_ADVICE = "double each quote inside a quoted value, or set input.quote=none if quotes are plain text here"
 
 
@@ -21,6 +22,8 @@ class Dialect:
     delimiter: str
     quote: str | None
     trim: bool = False  # whether spaces around values are padding
+    decimal: str = "."
+    thousands: str | None = None
 
     def whole(self, data: bytes, ended: bool) -> int:
         """The length of the whole records. Refuses quoting that pyarrow would misread without a word."""
@@ -39,7 +42,7 @@ class Dialect:
     def first_record(self, data: bytes) -> int:
         """Its length, with its line break."""
         for found in re.finditer(rb"\r\n?|\n", data):
-            if self.whole(data[: found.end()], False) == found.end():
+            if self.whole(data[: found.start()] + b"\n", False) > found.start():
                 return found.end()
         return self.whole(data, True)
 
@@ -66,29 +69,70 @@ class Dialect:
         return re.compile(rb"(?:[^%s]*+(?>%s|(?!%s)%s))*" % (quote, value, start, quote))
 
 
-def find_dialect(head: bytes, delimiters: str, options: Input) -> Dialect:
-    """`delimiters` are those that the format allows, with the usual one first."""
+def find_dialect(head: bytes, usual: str, options: Input) -> Dialect:
+    """`usual` is the delimiter that the file's ending suggests."""
     sample = head[: max(_SAMPLE_BYTES, head.find(b"\n") + 1)].decode(errors="replace")
-    plain = Dialect(delimiters[0], None if options.quote == "none" else options.quote)
-    rows = {mark: _first_rows(sample, replace(plain, delimiter=mark)) for mark in options.delimiter or delimiters}
-    widths = {mark: [len(row) for row in found] or [1] for mark, found in rows.items()}
-    usual = {mark: Counter(counts).most_common(1)[0][0] for mark, counts in widths.items()}
-    in_header = [mark for mark in rows if widths[mark][0] > 1]
-    fitting = [mark for mark in in_header if usual[mark] == widths[mark][0]]
+    plain = Dialect(usual, None if options.quote == "none" else options.quote, thousands=options.thousands)
+    marks = options.delimiter or dict.fromkeys(usual + _DELIMITERS)
+    rows = {mark: _first_rows(sample, replace(plain, delimiter=mark)) for mark in marks if mark in sample}
+    delimiter = options.delimiter or _delimiter(
+        {mark: list(map(len, found)) for mark, found in rows.items() if found}, usual
+    )
+    names = next(iter(rows.get(delimiter, ())), [])[1:]
+    is_padded = bool(names) and all(name.startswith(" ") for name in names)
+    return replace(
+        plain,
+        delimiter=delimiter,
+        trim=is_padded if options.trim is None else options.trim,
+        decimal=options.decimal or _decimal_mark(head, delimiter),
+    )
+
+
+def _delimiter(widths: dict[str, list[int]], usual: str) -> str:
+    """From the number of values that each mark gives the first rows."""
+    common = {mark: Counter(counts).most_common(1)[0][0] for mark, counts in widths.items()}
+    in_header = [mark for mark, counts in widths.items() if counts[0] > 1]
+    if usual != "," and usual in in_header:
+        return usual
+    fitting = [mark for mark in in_header if common[mark] == widths[mark][0]]
     if len(fitting) > 1 and len(widths[fitting[0]]) > 1:
         raise Unreadable(f"its values may be separated by any of {listing(fitting)}; set 'input.delimiter'")
     # Failing the header, the rows below it decide, so that a title is not taken for the only column's name.
-    below = [mark for mark in rows if usual[mark] > 1 and widths[mark].count(usual[mark]) > 1]
-    delimiter = next(iter([*fitting, *in_header, *below, *rows]))
-    names = next(iter(rows[delimiter]), [])[1:]
-    is_padded = bool(names) and all(name.startswith(" ") for name in names)
-    return replace(plain, delimiter=delimiter, trim=is_padded if options.trim is None else options.trim)
+    below = [mark for mark, counts in widths.items() if common[mark] > 1 and counts.count(common[mark]) > 1]
+    return [*fitting, *in_header, *(below if usual == "," else ()), usual][0]
+
+
+def _decimal_mark(head: bytes, delimiter: str) -> str:
+    """Spreadsheets write semicolons where the comma is the decimal mark, and there `1.200` may be over a thousand."""
+    if delimiter == ",":
+        return "."
+    edge = re.escape(delimiter.encode()) + rb'\r\n" '
+
+    def first(number: bytes) -> re.Match[bytes] | None:
+        return re.search(rb"[%s]-?(%s)(?![^%s])" % (edge, number, edge), head[:_SAMPLE_BYTES])
+
+    grouped = rb"[1-9]\d{0,2}%s\d{3}(?!\d)"
+    if first(rb"(?!%s)\d+\.\d+" % (grouped % rb"\.")):
+        return "."
+    has_comma = first(rb"(?!%s)\d[\d.]*,\d+" % (grouped % b","))
+    if has_comma and delimiter == ";":
+        return ","
+    if (has_comma or delimiter == ";") and (doubtful := first(grouped % rb"\.")):
+        raise Unreadable(
+            f"'{doubtful[1].decode()}' may be a fraction or thousands; "
+            "set 'input.decimal' to '.', or to ',' with 'input.thousands'"
+        )
+    return "."
 
 
 def _first_rows(sample: str, dialect: Dialect) -> list[list[str]]:
-    quoting = csv.QUOTE_MINIMAL if dialect.quote else csv.QUOTE_NONE
     lines = io.StringIO(sample, newline="")
-    reader = csv.reader(lines, delimiter=dialect.delimiter, quotechar=dialect.quote, quoting=quoting)
+    reader = csv.reader(
+        lines,
+        delimiter=dialect.delimiter,
+        quotechar=dialect.quote,
+        quoting=csv.QUOTE_MINIMAL if dialect.quote else csv.QUOTE_NONE,
+    )
     rows: list[list[str]] = []
     try:
         rows.extend(islice(filter(None, reader), _SAMPLE_ROWS))

@@ -89,10 +89,16 @@ def _examine(options: Input, data: bytes) -> Findings:
 
 
 def _exact_type(column: pa.ChunkedArray) -> pa.DataType | None:
-    """None where pyarrow may have rounded an integer. What it takes for a time stays text."""
+    """None where pyarrow may have rounded an integer, or the nesting is too deep. Dates stay text."""
+    if _depth(column.type) > json_values.MOST_DEPTH:
+        return None
     for leaf in (leaf for chunk in column.chunks for leaf in leaves(chunk)):
         if leaf.type in (pa.int64(), pa.float64()):
             least, most = (bound.as_py() or 0 for bound in pc.min_max(leaf).values())
             if max(-least, most) >= MOST_EXACT:
                 return LONG_INTEGER if column.type == pa.int64() else None
     return map_type(column.type, lambda leaf: pa.string() if pa.types.is_timestamp(leaf) else leaf, pa.list_)
+
+
+def _depth(kind: pa.DataType) -> int:
+    return 1 + max((_depth(kind.field(place).type) for place in range(kind.num_fields)), default=0)

@@ -16,7 +16,7 @@ from distinfer.job.storage import Input
 _GAP = re.compile(r"[\s\ufeff\x1a]*")
 _LINE = re.compile(r"[^\r\n]*")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_MOST_DEPTH = 64
+MOST_DEPTH = 32  # Parquet allows 100 levels, and a list takes two
 
 
 class _Number(str):
@@ -61,8 +61,8 @@ def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
 def type_of(values: Sequence[Any], depth: int = 0) -> pa.DataType:
     """The type that holds all the values. Without any, that of rows is a struct."""
     values = [value for value in values if value is not None]
-    if depth > _MOST_DEPTH:
-        raise BadRecord(f"here or below, a value is nested more than {_MOST_DEPTH} deep", 0)
+    if depth > MOST_DEPTH:
+        raise BadRecord(f"here or below, a value is nested more than {MOST_DEPTH} deep", 0)
     if (kinds := set(map(type, values))) == {dict} or not depth:
         members = defaultdict(list)
         for name, member in (pair for value in values for pair in value.items()):

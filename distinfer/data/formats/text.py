@@ -103,7 +103,7 @@ class Text:
         data, offset, lines = self.read(0, BLOCK_BYTES), 0, self._options.skip_rows
         if data.startswith(codecs.BOM_UTF8):
             data, offset = data[len(codecs.BOM_UTF8) :], len(codecs.BOM_UTF8)
-        if b"\0" in data[:64] or data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        if b"\0" in data[:64].partition(b"\n")[0] or data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise Unreadable(f"it is not {self._options.encoding} text; if it is text at all, {_ENCODING_ADVICE}")
         skipped = sum(map(len, data.splitlines(keepends=True)[:lines])) if lines else 0
         if skipped and skipped == len(data) and offset + skipped >= BLOCK_BYTES:

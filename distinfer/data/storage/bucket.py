@@ -49,7 +49,7 @@ class Bucket(Store):
     def at(cls, address: Address, options: StoreOptions) -> "Bucket":
         """The endpoint is settled here, so that all nodes use the driver's."""
         own = {name: getattr(options, name) for name in StoreOptions.model_fields}
-        settled = StoreOptions.model_construct(**own | {"endpoint": endpoint_of(address, options)})
+        settled = StoreOptions(**own).model_copy(update={"endpoint": endpoint_of(address, options)})
         return cls(replace(address, key=""), settled)
 
     @property
