@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -81,10 +82,17 @@ def address(running_cluster, monkeypatch):
     return running_cluster[0]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def starting_s3_server(request, tmp_path_factory):
+    """SeaweedFS holds writes back for its first 15 s, so it starts while earlier tests run."""
+    is_needed = any("s3_server" in item.fixturenames for item in request.session.items)
+    with object_store.running(tmp_path_factory.mktemp("s3")) if is_needed else nullcontext() as bucket:
+        yield bucket
+
+
 @pytest.fixture(scope="session")
-def s3_server(tmp_path_factory):
-    with object_store.running(tmp_path_factory.mktemp("s3")) as server:
-        yield server
+def s3_server(starting_s3_server):
+    return starting_s3_server.create()
 
 
 @pytest.fixture

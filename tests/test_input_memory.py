@@ -10,6 +10,7 @@ import pytest
 import distinfer
 from distinfer.data import reader
 from distinfer.data.formats import parquet, text
+from distinfer.fleet import examiner
 from tests.support import data, inputs
 
 MB = 1 << 20
@@ -64,3 +65,10 @@ def test_rows_beyond_the_limit(work, double):
     data.write(work.input, {"x": range(100), "blob": [b""] * 50 + [large] + [b""] * 49})
     with pytest.raises(distinfer.Refused, match=r"a row of .* is larger than 'input.max_row_size'"):
         work.submit(overwrite=True)
+
+
+def test_sample_keeps_one_window_of_huge_rows(work, double, monkeypatch):
+    drawn, draw = [], examiner.draw_sample
+    monkeypatch.setattr(examiner, "draw_sample", lambda *given: drawn.append(draw(*given)) or drawn[-1])
+    assert len(work.score(double, {"x": range(200), "text": ["a" * 50_000] * 200})) == 200
+    assert sum(window.table.nbytes for window, _ in drawn[0].windows) <= MB

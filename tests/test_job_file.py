@@ -175,3 +175,8 @@ def test_job_as_a_mapping(work, mlp):
 def test_values_survive_being_written_for_another_machine():
     values = {"text": ["1e3", "007", "null", "größe 🙂\n"], "numbers": (1e-5, float("-inf"), 3, True, None)}
     assert yaml_file.parse(yaml_file.dump(values))[0] == {**values, "numbers": list(values["numbers"])}
+
+
+def test_input_survives_being_written_for_another_machine(work):
+    job = load(work, START, "input.max_row_size=1MB", "input.delimiter=tab", "input.types={id: string}")
+    assert load(work, yaml_file.dump({"model": "m", "input": job.input.model_dump(), "output": "o"})).input == job.input

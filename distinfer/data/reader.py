@@ -67,7 +67,9 @@ class Reader:
         self._held: pa.RecordBatch | None = None
         self._position = 0  # of the first row that is held
 
-    def windows(self, segments: Iterable[Segment], rows: int) -> Iterator[Window]:
+    def windows(self, segments: Iterable[Segment], rows: int, share: float = 1) -> Iterator[Window]:
+        """A window ends after `rows`, or sooner where they fill that `share` of the usual bound on bytes."""
+        most_bytes = int(_MOST_WINDOW_BYTES * share)
         batches: list[pa.RecordBatch] = []
         origins: list[tuple[str, int]] = []
         count = size = 0
@@ -75,14 +77,14 @@ class Reader:
             file = segment.file
             for batch in read:
                 while batch.num_rows:
-                    room = min(_MOST_WINDOW_BYTES - size, file.options.max_row_size)
+                    room = min(most_bytes - size, file.options.max_row_size)
                     taken, nbytes = _fitting(batch.slice(0, rows - count), room)
                     if nbytes > file.options.max_row_size:
                         raise JobFailed(too_large(f"a row of {file.stamp.path}", file.options), ("input",))
                     batches.append(taken)
                     origins.append((file.stamp.path, taken.num_rows))
                     batch, count, size = batch.slice(taken.num_rows), count + taken.num_rows, size + nbytes
-                    if count == rows or batch.num_rows or size >= _MOST_WINDOW_BYTES:
+                    if count == rows or batch.num_rows or size >= most_bytes:
                         yield Window(pa.Table.from_batches(batches, self._schema), tuple(origins), file.stores)
                         batches, origins, count, size = [], [], 0, 0
         if batches:

@@ -4,7 +4,7 @@ import bisect
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
 
 from distinfer.data.binding import Binding
 from distinfer.data.codec import RowEncoder
@@ -70,8 +70,9 @@ def draw_sample(binding: Binding, files: Sequence[InputFile], encode: RowEncoder
             windows.append((window, rows))
         reasons[:] = reasons or list(rows.errors.values())[:1]
 
-    for segments in spots(files, size):
-        for window in reader.windows(segments, size * _SPOTS):
+    for segments in (places := spots(files, size)):
+        # One window from each, since they are kept and their rows may be huge.
+        for window in islice(reader.windows(segments, size * _SPOTS, 1 / len(places)), 1):
             look(window)
     seen = 0
     from_start = reader.windows((Segment(file, 0, file.rows) for file in files if file.rows), size * _SPOTS)

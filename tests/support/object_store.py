@@ -5,7 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,8 +20,6 @@ WEED = shutil.which("weed", path=Path(__file__).parents[2] / ".tools/bin") or sh
 
 @dataclass(frozen=True)
 class Bucket:
-    """The server's only one: for its first 15 s, SeaweedFS has no room for a second."""
-
     endpoint: str
     process: subprocess.Popen
     checks_credentials: bool
@@ -35,6 +33,17 @@ class Bucket:
     def client(self):
         keys = {"access_key": ACCESS_KEY, "secret_key": SECRET_KEY}
         return fs.S3FileSystem(**keys, region="us-east-1", endpoint_override=self.endpoint, allow_bucket_creation=True)
+
+    def create(self):
+        def has_answered():
+            assert self.process.poll() is None, "the S3 server has ended; its log is in pytest's temporary folder"
+            with suppress(OSError):
+                self.client.create_dir(self.name)
+                self.put("ready", b"yes")
+                return True
+
+        wait_until(has_answered, 60)
+        return self
 
     def clear(self):
         self.client.delete_dir_contents(self.name)
@@ -55,27 +64,15 @@ class Bucket:
 
 @contextmanager
 def running(folder):
+    """Gives a bucket to `create`."""
     ports = _free_ports(8)
     moto = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(ports[0])]
     with (
         open(folder / "log", "w") as log,
         subprocess.Popen(_seaweed(folder, ports) if WEED else moto, cwd=folder, stdout=log, stderr=log) as process,
     ):
-        bucket = Bucket(f"http://127.0.0.1:{ports[0]}", process, checks_credentials=bool(WEED))
-
-        def takes_objects():
-            assert process.poll() is None, (folder / "log").read_text()
-            try:
-                socket.create_connection(("127.0.0.1", ports[0])).close()
-                bucket.client.create_dir(bucket.name)
-                bucket.put("ready", b"yes")
-            except OSError:
-                return False
-            return True
-
         try:
-            wait_until(takes_objects, 60)
-            yield bucket
+            yield Bucket(f"http://127.0.0.1:{ports[0]}", process, checks_credentials=bool(WEED))
         finally:
             process.kill()
             for left in (path for port in ports for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock")):

@@ -27,7 +27,8 @@ class Parquet(Format):
         with store.open(listed.path) as source:
             stamp, file = store.stamp(listed.path, source), _opened(source)
             schema, groups, int96 = file.schema_arrow, _groups(file.metadata), tuple[str, ...]()
-            if any(column.physical_type == "INT96" for column in file.schema):
+            # Not through `file.schema`, whose cycle with the footer would keep that until a full collection.
+            if groups and any(groups[0].column(n).physical_type == "INT96" for n in range(groups[0].num_columns)):
                 coarse = _opened(source, file.metadata, "us").schema_arrow
                 int96 = tuple(own.name for own, other in zip(schema, coarse, strict=True) if own.type != other.type)
         oversized = {
