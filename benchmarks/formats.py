@@ -1,5 +1,6 @@
 """Times the reading of each input format beside a bare pyarrow read on one thread."""
 
+import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -36,8 +37,9 @@ def least_seconds(work: Callable[[], object]) -> float:
 def measure(name: str, table: pa.Table, path: Path) -> None:
     write, read = FORMATS[path.suffix[1:]]
     write(table, path)
+    listing = least_seconds(lambda: (os.utime(path), inputs.dataset(path)))  # so that no scan is remembered
     found = inputs.dataset(path)
-    bare, listing = least_seconds(lambda: read(path)), least_seconds(lambda: inputs.dataset(path))
+    bare = least_seconds(lambda: read(path))
     reading = least_seconds(lambda: sum(window.count for window in inputs.windows(found)))
     times = f"pyarrow {bare * 1e3:7.1f} ms, listing {listing * 1e3:7.1f} ms, reading {reading * 1e3:7.1f} ms"
     print(f"{name:8} {path.suffix:9} {path.stat().st_size / 1e6:6.1f} MB: {times}")
@@ -46,6 +48,7 @@ def measure(name: str, table: pa.Table, path: Path) -> None:
 def main() -> None:
     texts = pa.table({"id": range(600_000), "text": data.texts(20_000, mean_words=30) * 30})
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["DISTINFER_CACHE"] = f"{folder}/cache"
         for name, table in {"100 rows": data.features(100), "numbers": data.features(300_000), "texts": texts}.items():
             for suffix in FORMATS:
                 measure(name, table, Path(folder, f"input.{suffix}"))

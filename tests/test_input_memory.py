@@ -63,7 +63,7 @@ def test_rows_beyond_the_limit(work, double):
         work.submit()
     assert work.submit("keep=[x]").rows == 1
     data.write(work.input, {"x": range(100), "blob": [b""] * 50 + [large] + [b""] * 49})
-    with pytest.raises(distinfer.Refused, match=r"a row of .* is larger than 'input.max_row_size'"):
+    with pytest.raises(distinfer.JobFailed, match=r"a row of .* is larger than 'input.max_row_size'"):
         work.submit(overwrite=True)
 
 

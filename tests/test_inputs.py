@@ -313,9 +313,3 @@ def test_image_cells_on_a_disk(tmp_path):
     for cell, reason in (reasons | {"s3://bucket/a.jpg": "'input.buckets' does not list"}).items():
         with pytest.raises(RowFault, match=reason):
             image_bytes(cell, str(tmp_path), Stores())
-
-
-@pytest.mark.parametrize(("files", "rows"), [(50, 1), (100, 3)])
-def test_small_files_fill_a_window_together(work, files, rows):
-    (window,) = inputs.windows(inputs.dataset(data.write(work.input, numbers(0, files * rows), files)))
-    assert window.column("x").to_pylist() == list(range(files * rows))

@@ -127,9 +127,8 @@ def test_credentials_in_the_address_are_used_and_never_shown(job, s3, monkeypatc
     assert not [text for text in shown if ACCESS_KEY in text or "key0123456789" in text]
 
 
-def test_endpoint_in_the_job(job, s3, monkeypatch):
-    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
-    assert job.submit(f"input.endpoint={s3.endpoint}").rows == 6
+def test_endpoint_in_the_job_comes_before_the_variable(job, s3, proxy):
+    assert (job.submit(f"input.endpoint={s3.endpoint}").rows, proxy.requests) == (6, [])
 
 
 def test_rows_point_only_into_buckets_that_the_job_names(s3, proxy, tmp_path):
@@ -145,11 +144,12 @@ def test_rows_point_only_into_buckets_that_the_job_names(s3, proxy, tmp_path):
         "s3://other/2.jpg": "a bucket that 'input.buckets' does not list",
         "../../other/2.jpg": "names no object",
         f"{proxy.endpoint}/other/2.jpg": "'http://' address, which is not fetched",
-        f"s3://me:hidden@{s3.name}/gone.jpg?endpoint_override=127.0.0.1:1": f"no such object: {s3 / 'gone.jpg'}$",
+        f"s3://me:hidden@{s3.name}/gone.jpg?endpoint_override={s3.endpoint}": f"no such object: {s3 / 'gone.jpg'}$",
     }.items():
         with pytest.raises(RowFault, match=reason):
             fetch(cell)
     assert not [request for request in proxy.requests if "other" in request]
+    assert f"HEAD /{s3.name}/gone.jpg" in proxy.requests  # and not at the row's own endpoint
     (window,) = inputs.windows(inputs.dataset(data.write(tmp_path / "local", {"x": [1]}), buckets=s3 / ""))
     assert image_bytes(s3 / "pictures/1.jpg", window.folders()[0], window.stores) == b"near"
 
@@ -170,7 +170,13 @@ def test_folder_of_images_is_listed_without_opening_them(s3, proxy):
         ("abfss://box@account.dfs.core.windows.net/a?sv=1&sig=hidden", "abfs", "box/a"),
     ],
 )
-def test_clients_of_other_stores_can_be_made(location, kind, inner):
-    source = inputs.source(location, endpoint="http://127.0.0.1:1", anonymous=True)
+def test_clients_of_other_stores_can_be_made(proxy, location, kind, inner):
+    source = inputs.source(location, endpoint=proxy.endpoint, anonymous=True)
     store = Stores(source.path, source).holding(path := Stores.path_of(location))
     assert (store.client.type_name, store.inner(path), "hidden" in f"{path} {store!r}") == (kind, inner, False)
+
+
+def test_workers_on_ray_read_the_store_with_the_jobs_credentials(job, s3, address):
+    s3.put("in/later.csv.gz", gzip.compress(b"x\n6\n7\n"))
+    job.submit(f"input=s3://{ACCESS_KEY}:{SECRET_KEY}@{s3.name}/in", f"cluster={address}", "shard.rows=2")
+    assert results(job) == list(range(8))

@@ -216,6 +216,17 @@ def test_every_other_shard_costs_one_pass_at_most(save, small_blocks, monkeypatc
     assert len(starts) == (2 if ending else 0)  # the second is for going back
 
 
+def test_large_file_is_scanned_again_only_if_it_or_its_options_change(save, small_blocks, monkeypatch):
+    scans, scan = [], text.Text._scan
+    monkeypatch.setattr(text.Text, "_scan", lambda *given: scans.append(1) or scan(*given))
+    path = save("a.jsonl", '{"a": [{"k": 1}], "b": 1}\n' * 99)
+    assert inputs.read(path).to_pylist() == inputs.read(path).to_pylist() == [{"a": [{"k": 1}], "b": 1}] * 99
+    assert len(scans) == 1
+    assert inputs.read(path, types={"b": "string"})["b"][0].as_py() == "1"
+    save("a.jsonl", path.read_text() + '{"b": 0.5}')
+    assert inputs.read(path)["b"].to_pylist() == [1] * 99 + [0.5]
+
+
 def test_reader_options_count_in_the_fingerprint(work, double):
     work.input.mkdir()
     (work.input / "a.csv").write_text("id,x\nNA,1\n")

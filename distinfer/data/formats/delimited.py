@@ -1,5 +1,6 @@
 """CSV and TSV."""
 
+import codecs
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ import pyarrow.csv
 from distinfer.data.formats.base import Contents, Format, ReadBlock, Unreadable
 from distinfer.data.formats.cells import converted, inferred
 from distinfer.data.formats.dialect import Dialect, find_dialect
-from distinfer.data.formats.text import NOT_UTF8, BadRecord, Block, Findings, Text
+from distinfer.data.formats.findings import Findings
+from distinfer.data.formats.text import NOT_UTF8, BadRecord, Block, Text
 from distinfer.data.input_file import InputFile
 from distinfer.data.storage import Stamp, Store
 from distinfer.errors import one_line
@@ -37,7 +39,7 @@ class Delimited(Format):
 
     def inspect(self, store: Store, listed: Stamp, options: Input) -> Contents:
         with store.open(listed.path) as source:
-            stamp, text = store.stamp(listed.path, source), Text(source, listed.path, options)
+            text = Text(source, stamp := store.stamp(listed.path, source), options)
             head, delimiter = text.head(), self.delimiter
             if hint := re.match(rb'"?sep=([ -~\t])"?[,;]*(\r\n?|\n)', head.data):  # as Excel reads and writes it
                 head, delimiter = _after(head, hint.end()), hint[1].decode()
@@ -64,7 +66,7 @@ class Delimited(Format):
         return Contents(stamp, schema, tuple(found.blocks), found.offsets[-1], layout, notes, why_text=found.why_text)
 
     def open(self, file: InputFile, source: pa.NativeFile, wanted: pa.Schema) -> ReadBlock:
-        layout, options, text = file.layout, file.options, Text(source, file.stamp.path, file.options)
+        layout, options, text = file.layout, file.options, Text(source, file.stamp, file.options)
         fields = [field for field in wanted if field.name in layout.names]
         places = [layout.names.index(field.name) for field in fields]
 
@@ -87,6 +89,8 @@ class _Rows:
 
     def __init__(self, data: bytes, dialect: Dialect, width: int, options: Input, places: Sequence[int] = ()) -> None:
         self._data, self._dialect, self._options = dialect.trimmed(data), dialect, options
+        if self._data.startswith(codecs.BOM_UTF8):  # part of a value here, and pyarrow drops one
+            self._data = codecs.BOM_UTF8 + self._data
         self._misfit: pa.csv.InvalidRow | None = None
         self.malformed = 0
         names = [str(place) for place in range(width)]

@@ -64,7 +64,7 @@ class Dialect:
         edge, quote, padding = self._edges(), (self.quote or "").encode(), b" *+" if self.trim else b""
         start = rb"(?<![^%s])" % edge
         if self.trim:
-            start = rb"(?:%s|(?<=[%s] ))" % (start, edge)
+            start = rb"(?:%s|(?<= )(?<![^%s] ))" % (start, edge)
         value = rb"%s%s%s(?![^%s])" % (start, self._quoted(), padding, edge)
         return re.compile(rb"(?:[^%s]*+(?>%s|(?!%s)%s))*" % (quote, value, start, quote))
 

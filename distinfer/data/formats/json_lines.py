@@ -11,7 +11,8 @@ import pyarrow.json
 from distinfer.data.column_types import leaves, map_type
 from distinfer.data.formats import json_values
 from distinfer.data.formats.base import Contents, Format, ReadBlock, Unreadable
-from distinfer.data.formats.text import BadRecord, Findings, Text
+from distinfer.data.formats.findings import Findings
+from distinfer.data.formats.text import BadRecord, Text
 from distinfer.data.formats.text_types import LONG_INTEGER, MOST_EXACT
 from distinfer.data.input_file import InputFile
 from distinfer.data.storage import Stamp, Store
@@ -30,7 +31,7 @@ class JsonLines(Format):
 
     def inspect(self, store: Store, listed: Stamp, options: Input) -> Contents:
         with store.open(listed.path) as source:
-            stamp, text = store.stamp(listed.path, source), Text(source, listed.path, options)
+            text = Text(source, stamp := store.stamp(listed.path, source), options)
             if re.match(rb"\s*\[", (head := text.head()).data):
                 raise Unreadable("it holds a JSON array, not one object a line; `jq -c '.[]'` converts it")
             found = text.scan(head, _whole, partial(_examine, options))
@@ -38,7 +39,7 @@ class JsonLines(Format):
         return Contents(stamp, pa.schema(found.types), tuple(found.blocks), found.offsets[-1], layout, notes)
 
     def open(self, file: InputFile, source: pa.NativeFile, wanted: pa.Schema) -> ReadBlock:
-        text = Text(source, file.stamp.path, file.options)
+        text = Text(source, file.stamp, file.options)
         schema = pa.schema([field for field in wanted if field.name in file.layout.names])
 
         def read(number: int) -> list[pa.RecordBatch]:

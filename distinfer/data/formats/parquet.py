@@ -44,18 +44,18 @@ class Parquet(Format):
         return Contents(stamp, schema, rows, nbytes, int96, oversized=oversized)
 
     def open(self, file: InputFile, source: pa.NativeFile, wanted: pa.Schema) -> ReadBlock:
-        coarse = any("timestamp[us" in str(field.type) for field in wanted if field.name in file.layout)
+        coarse = any("timestamp[us" in str(wanted.field(name).type) for name in file.layout if name in wanted.names)
         unit = "us" if coarse else None
         reader = _opened(source, None, unit)
         if file.store.is_remote and all(g.total_byte_size < _MOST_PREFETCH_BYTES for g in _groups(reader.metadata)):
             reader = _opened(source, reader.metadata, unit, prefetch=True)
-        return _RowGroups(reader, wanted).read
+        return _RowGroups(reader, wanted, file.rows).read
 
 
 class _RowGroups:
-    def __init__(self, reader: pq.ParquetFile, wanted: pa.Schema) -> None:
+    def __init__(self, reader: pq.ParquetFile, wanted: pa.Schema, rows: int) -> None:
         self._reader, self._names = reader, wanted.names
-        varies = not all(map(pa.types.is_primitive, wanted.types))
+        varies = rows > _FIRST_VARYING_ROWS and not all(map(pa.types.is_primitive, wanted.types))
         self._rows, self._most = (_FIRST_VARYING_ROWS, _MOST_VARYING_ROWS) if varies else (_MOST_ROWS, _MOST_ROWS)
 
     def read(self, number: int) -> Iterator[pa.RecordBatch]:

@@ -2,18 +2,23 @@
 
 import codecs
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import astuple, dataclass
 
 import pyarrow as pa
 
+import distinfer
+from distinfer.cache import digest
 from distinfer.data.ahead import ahead
 from distinfer.data.formats.base import Unreadable, too_large
-from distinfer.data.formats.text_types import joined
+from distinfer.data.formats.findings import Findings, remembered
+from distinfer.data.storage import Stamp
 from distinfer.errors import one_line
-from distinfer.job.storage import Input
+from distinfer.job.storage import Input, ReaderOptions
 
 BLOCK_BYTES = 2 << 20
+_REMEMBERED_BLOCKS = 4  # a file that is stored in less is quickly read again
 COMPRESSIONS = {
     ".gz": "gzip",
     ".gzip": "gzip",
@@ -41,36 +46,12 @@ class Block:
     offset: int  # in the text, once that is decompressed and in UTF-8
 
 
-@dataclass
-class Findings:
-    """Of one block, or of several that follow each other."""
-
-    blocks: list[int]
-    types: dict[str, pa.DataType]
-    malformed: int = 0  # rows that are skipped
-    empty: int = 0
-    why_text: dict[str, str] = field(default_factory=dict)
-    offsets: list[int] = field(default_factory=list)  # of each block, and of the end
-
-    def add(self, later: "Findings") -> None:
-        self.blocks += later.blocks
-        self.malformed += later.malformed
-        self.empty += later.empty
-        self.why_text = later.why_text | self.why_text
-        for name, kind in later.types.items():
-            self.types[name] = joined(self.types.get(name, kind), kind)
-
-    def notes(self, path: str) -> tuple[str, ...]:
-        counts: Mapping[str, int] = {"malformed": self.malformed, "empty_rows": self.empty}
-        return tuple(f"{n:,} rows of {path} are left out, as 'input.{key}' is 'skip'" for key, n in counts.items() if n)
-
-
 class Text:
     """A file's text as UTF-8. Where it is compressed or recoded, going back means starting again."""
 
-    def __init__(self, source: pa.NativeFile, path: str, options: Input) -> None:
-        self._source, self._options = source, options
-        self._compression = COMPRESSIONS.get(os.path.splitext(path)[1].lower())
+    def __init__(self, source: pa.NativeFile, stamp: Stamp, options: Input) -> None:
+        self._source, self._stamp, self._options = source, stamp, options
+        self._compression = COMPRESSIONS.get(os.path.splitext(stamp.path)[1].lower())
         self._stream: pa.NativeFile | None = None
         self._position = 0
 
@@ -112,7 +93,13 @@ class Text:
 
     def scan(self, head: Block, whole: Callable[[bytes, bool], int], look: Callable[[bytes], Findings]) -> Findings:
         """`whole` gives the length of the whole records in some text, and is told whether the file ends there."""
+        if self._stamp.size < _REMEMBERED_BLOCKS * BLOCK_BYTES:
+            return self._scan(head, whole, look)
+        options = self._options.model_dump(mode="json", include={*ReaderOptions.model_fields, "format", "max_row_size"})
+        key = digest("scan", distinfer.__version__, astuple(self._stamp), zlib.crc32(head.data), options)
+        return remembered(key, lambda: self._scan(head, whole, look))
 
+    def _scan(self, head: Block, whole: Callable[[bytes, bool], int], look: Callable[[bytes], Findings]) -> Findings:
         def examine(block: Block) -> tuple[Block, Findings]:
             try:
                 block.data.isascii() or block.data.decode()
