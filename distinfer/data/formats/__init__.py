@@ -11,7 +11,7 @@ FORMATS: dict[str, Format] = {
     "parquet": Parquet((".parquet", ".pq", ".parq"), (b"PAR1",)),
     "arrow": Arrow((".arrow", ".arrows", ".feather", ".ipc"), (b"ARROW1", b"\xff\xff\xff\xff", b"FEA1")),
     "csv": Delimited((".csv",)),
-    "tsv": Delimited((".tsv", ".tab"), delimiter="\t"),
+    "tsv": Delimited((".tsv",), delimiter="\t"),
     "jsonl": JsonLines((".jsonl", ".ndjson", ".json")),
     # Also kinds that cannot be decoded, so that each gives a failed row and is not left out.
     "images": Images(
