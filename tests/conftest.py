@@ -1,12 +1,13 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 from distinfer.backends import devices  # importing distinfer first switches telemetry off
-from tests.support import models, thread_ranks
+from tests.support import faulty_proxy, models, object_store, thread_ranks
 from tests.support import stand_in as stand_in_gpu
 from tests.support.jobs import Workspace
 
@@ -80,6 +81,43 @@ def running_cluster(tmp_path_factory):
 def address(running_cluster, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", running_cluster[1])
     return running_cluster[0]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def starting_s3_server(request, tmp_path_factory):
+    """SeaweedFS holds writes back for its first 15 s, so it starts while earlier tests run."""
+    is_needed = any("s3_server" in item.fixturenames for item in request.session.items)
+    with object_store.running(tmp_path_factory.mktemp("s3")) if is_needed else nullcontext() as bucket:
+        yield bucket
+
+
+@pytest.fixture(scope="session")
+def s3_server(starting_s3_server):
+    return starting_s3_server.create()
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """An empty bucket, with the server and its credentials in the usual variables."""
+    for name in [name for name in os.environ if name.startswith("AWS_") and name != "AWS_EC2_METADATA_DISABLED"]:
+        monkeypatch.delenv(name)
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    s3_server.clear()
+    return s3_server
+
+
+@pytest.fixture
+def proxy(s3, monkeypatch):
+    """Stands between distinfer and the bucket `s3`."""
+    with faulty_proxy.running(s3.endpoint) as running:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", running.endpoint)
+        yield running
+
+
+@pytest.fixture
+def double(work):
+    return models.from_text(work / "m.onnx", "(float[N] x) => (float[N] y) { y = Add(x, x) }")
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ def batches(monkeypatch):
     """The inputs of each batch that scores the job's rows, as opposed to its sample."""
     seen, run = [], Predictor.run
 
-    def spy(self, inputs, outputs=None):
+    def spy(self, inputs, outputs=None, plain=False):
         seen.extend([inputs] if outputs else [])
         return run(self, inputs, outputs)
 

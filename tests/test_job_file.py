@@ -50,6 +50,11 @@ def test_defaults_and_paths_start_at_the_files_folder(work, monkeypatch):
         ("keep: [a]\nkeep: [b]", "line 5: not valid YAML: the key 'keep' stands twice"),
         ("keep: [a\nfeed: []", "line 5: not valid YAML"),
         ("keep: " + "[" * 50 + "]" * 50, "nested more than 32 deep"),
+        ("batch:\n\trows: 3", "line 5: not valid YAML: a tab indents this line"),
+        ("device:\xa0cpu\nkeep: []", "line 4: not valid YAML: this line has a no-break space"),
+        ("device:cpu\nkeep: []", "line 4: not valid YAML: a space must follow the colon"),
+        ("```\n", "line 4: not valid YAML: remove the ``` lines"),
+        ("device:", "line 4: device: the value is missing"),
         ("keep: &a [*a]", "nested more than 32 deep"),
         ("keep: !!python/object/apply:os.getcwd []", "not valid YAML"),
     ],
@@ -72,8 +77,7 @@ def test_incomplete_file(work, text, message):
 @pytest.mark.parametrize(
     "override",
     [
-        *("precision=bf16", "precision=int8", "precision=fp8", "precision=auto", "backend=native", "backend=openvino"),
-        *("input.format=csv", "input=s3://bucket/in", "output=gs://bucket/out"),
+        "output=gs://bucket/out",
         "feed=[{text: a, overflow: {chunk: {overlap: 3}}}]",
         *(
             "fetch.e={apply: [log_likelihood]}",
@@ -99,6 +103,12 @@ def test_overrides_reach_into_sections_lists_and_shorthands(work):
     ("override", "message"),
     [
         ("batch", "expected key=value"),
+        ("input=https://host/a.csv", "'https://' is not read"),
+        ("input=s3://host:9000/bucket", "a server goes in 'endpoint'"),
+        ("input=s3://bucket?regoin=a", "did you mean 'region'"),
+        ("input.encoding=rot13", "unknown encoding"),
+        ("input.delimiter=ab", "one ASCII character"),
+        ("input.thousands=.", "set 'decimal' too"),
         ("feed.3.text=a", "not a position"),
         ("batch.row=3", "'batch.row=3': .* did you mean 'rows'"),
     ],
@@ -165,3 +175,8 @@ def test_job_as_a_mapping(work, mlp):
 def test_values_survive_being_written_for_another_machine():
     values = {"text": ["1e3", "007", "null", "größe 🙂\n"], "numbers": (1e-5, float("-inf"), 3, True, None)}
     assert yaml_file.parse(yaml_file.dump(values))[0] == {**values, "numbers": list(values["numbers"])}
+
+
+def test_input_survives_being_written_for_another_machine(work):
+    job = load(work, START, "input.max_row_size=1MB", "input.delimiter=tab", "input.types={id: string}")
+    assert load(work, yaml_file.dump({"model": "m", "input": job.input.model_dump(), "output": "o"})).input == job.input

@@ -16,6 +16,7 @@ from distinfer.data.output.backlog import Backlog, follow_move
 from distinfer.data.output.fingerprint import fingerprint, require_same
 from distinfer.data.output.folder import OutputFolder
 from distinfer.data.output.state import StoredShard
+from distinfer.data.output.writers import require_writable
 from distinfer.data.shards import default_shard_rows
 from distinfer.errors import Refused, suggest
 from distinfer.fleet.order import Kept, WorkOrder
@@ -48,10 +49,8 @@ class Resolved:
         return default_shard_rows(self.model.signature, self.dataset.rows, on_gpu)
 
     def storage(self, staging: Path | None) -> Storage:
-        stamps = [file.stamp for file in spread(self.dataset.files, _PROBED_FILES)]
-        return Storage(
-            [(stamp.path, stamp.size, stamp.modified_ns) for stamp in stamps], str(staging) if staging else None
-        )
+        inputs = [(file.store, file.stamp) for file in spread(self.dataset.files, _PROBED_FILES)]
+        return Storage(inputs, str(staging) if staging else None)
 
     def order(self, on_gpu: bool, storage: Storage) -> WorkOrder:
         files, size = self.model.files, self.model.signature.weight_bytes
@@ -75,6 +74,7 @@ def resolve(source: JobSource, dataset: Dataset, output: OutputFolder, overwrite
     revision = state.revision if state and state.model == job.model.path else None
     model = locate_model(job.model, job.parallel.rings, revision)
     binding, topology = bind(job, source.folder, model, dataset), _topology(job.parallel, model)
+    require_writable(dataset.schema(binding.keep), job.output)
     current, stored, kept = fingerprint(job, model, binding), [], None
     # An output without a part has nothing to be mixed with.
     if state and output.failed:

@@ -11,6 +11,7 @@ from distinfer.api.resolve import Resolved, resolve
 from distinfer.api.summary import Candidate, Check, FetchError, Summary
 from distinfer.cache import Cache
 from distinfer.data.dataset import Dataset
+from distinfer.data.output.empty import add_part_if_empty
 from distinfer.data.output.folder import OutputFolder
 from distinfer.errors import JobFailed, one_line
 from distinfer.fleet.cluster import open_launcher
@@ -49,6 +50,7 @@ def _run(source: JobSource, overwrite: bool, observer: Observer) -> Summary:
             ledger, driver = RunLedger(resolved, resolved.backlog.kept, output, observer), None
             ledger.note(*resolved.notes)
             ledger.store()
+            add_part_if_empty(output, job.output, resolved.binding)
         output.finish()
         return _summary(source, output, ledger, driver)
 

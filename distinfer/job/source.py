@@ -12,6 +12,7 @@ import yaml
 
 from distinfer.errors import DistinferError, KeyPath, Refused, one_line
 from distinfer.job import yaml_file
+from distinfer.job.address import without_credentials
 from distinfer.job.schema import Job
 
 JobLike = str | os.PathLike[str] | Mapping[str, Any]
@@ -29,10 +30,10 @@ class JobSource:
         else:
             self._name, self.folder = os.fspath(given), Path(os.path.abspath(given)).parent
             values = self._read()
-        for override in overrides:
-            self._override(values, override)
         self.values = values
         with self.located():
+            for override in overrides:
+                self._override(values, override)
             try:
                 self.job = Job.model_validate(values, context={"folder": self.folder})
             except pydantic.ValidationError as error:
@@ -40,13 +41,14 @@ class JobSource:
 
     @contextmanager
     def located(self) -> Iterator[None]:
-        """Puts the file, line and key in front of any error that is about a key of the job."""
+        """Puts the file, line and key in front of any error that is about a key of the job, and hides credentials."""
         try:
             yield
         except DistinferError as error:
-            if not error.at:
+            place = f"{self._where(error.at)}: {'.'.join(map(str, error.at))}: " if error.at else ""
+            if (message := without_credentials(f"{place}{error}")) == str(error):
                 raise
-            raise type(error)(f"{self._where(error.at)}: {'.'.join(map(str, error.at))}: {error}") from None
+            raise type(error)(message) from None
 
     def _where(self, at: KeyPath) -> str:
         for path, override in reversed(self._overridden.items()):
@@ -57,12 +59,12 @@ class JobSource:
 
     def _read(self) -> dict[str, Any]:
         try:
-            values, self._lines = yaml_file.parse(Path(self._name).read_bytes())
+            values, self._lines = yaml_file.parse(text := Path(self._name).read_bytes())
         except OSError as error:
             raise Refused(f"cannot read the job file {self._name}: {error.strerror}") from None
         except yaml.MarkedYAMLError as error:
-            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-            raise Refused(f"{self._name}{line}: not valid YAML: {error.problem}") from None
+            number, cause = yaml_file.cause_of(error, text)
+            raise Refused(f"{self._name}{f', line {number}' if number else ''}: not valid YAML: {cause}") from None
         except (yaml.YAMLError, ValueError) as error:
             raise Refused(f"{self._name}: not valid YAML in UTF-8: {one_line(error)}") from None
         if not isinstance(values, dict):

@@ -52,7 +52,9 @@ class Device:
         if kept.shape == (shape := tuple(total for _, _, total in axes)):
             return kept
         result = self.xp.full(shape, value, x.dtype)
-        result[tuple(slice(max(0, a), max(0, a) + size) for (a, _, _), size in zip(axes, kept.shape, strict=True))] = kept
+        result[tuple(slice(max(0, a), max(0, a) + size) for (a, _, _), size in zip(axes, kept.shape, strict=True))] = (
+            kept
+        )
         return result
 
     def matmul(self, a: Array, b: Array) -> Array:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import io
 import math
-import os
 from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
-from urllib.parse import unquote
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -18,9 +16,9 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from distinfer.data.arrays import plain
 from distinfer.data.feeds.base import Encoder, Feed, Workshop
 from distinfer.data.feeds.image_settings import ImageSettings
+from distinfer.data.image_cells import image_bytes
 from distinfer.data.reader import Window
-from distinfer.data.steps import is_about_the_path
-from distinfer.errors import JobFailed, RowFault, one_line
+from distinfer.errors import RowFault, one_line
 from distinfer.job.feed import Resize
 from distinfer.program.signature import fits
 from distinfer.runtime.rows import Array, Ragged, RowSet
@@ -59,7 +57,7 @@ class Images(Feed):
 
     def _encode(self, pool: Executor, window: Window, rows: RowSet) -> None:
         cells = dict(enumerate(zip(plain(window.column(self.columns[0])).to_pylist(), window.folders(), strict=True)))
-        found, nothing = self._on_cores(pool, cells, rows), np.zeros((0, 0, 0), np.uint8)
+        found, nothing = self._on_cores(pool, cells, window, rows), np.zeros((0, 0, 0), np.uint8)
         rows.tensors[self.to] = Ragged.of([found.get(row, nothing) for row in cells])
 
     def _encode_on_gpu(self, pool: Executor, decoder: JpegDecoder, window: Window, rows: RowSet) -> None:
@@ -67,7 +65,7 @@ class Images(Feed):
 
         def read(cell: Any, folder: str) -> bytes:
             try:
-                return _bytes_of(cell, folder)
+                return image_bytes(cell, folder, window.stores)
             except RowFault:
                 return b""
 
@@ -81,16 +79,18 @@ class Images(Feed):
                 images |= {row: (image, (height, width))} if width * height <= _MOST_PIXELS else {}
         rest = {row: (files[row] or cells[row], folders[row]) for row in range(rows.count) if row not in images}
         assert settings.final_size is not None
-        shape, ready = (rows.count, *settings.final_size), self._on_cores(pool, rest, rows)
+        shape, ready = (rows.count, *settings.final_size), self._on_cores(pool, rest, window, rows)
         pixels: Any = decoder.assemble(images, ready, shape, settings.resample, settings.channels == "bgr")
         rows.tensors[self.to] = pixels
 
-    def _on_cores(self, pool: Executor, cells: dict[int, tuple[Any, str]], rows: RowSet) -> dict[int, Array]:
+    def _on_cores(
+        self, pool: Executor, cells: dict[int, tuple[Any, str]], window: Window, rows: RowSet
+    ) -> dict[int, Array]:
         """From cells with their folders, by row. Fails the rows that it leaves out."""
 
         def attempt(cell: tuple[Any, str]) -> Array | RowFault:
             try:
-                return self._prepared(_decoded(_bytes_of(*cell)))
+                return self._prepared(_decoded(image_bytes(*cell, window.stores)))
             except RowFault as fault:
                 return fault
 
@@ -120,27 +120,6 @@ class Images(Feed):
             raise RowFault(f"comes out {image.height} high and {image.width} wide, which the model does not take")
         pixels = np.asarray(image).reshape(image.height, image.width, -1)
         return pixels[..., ::-1] if settings.channels == "bgr" else pixels
-
-
-def _bytes_of(cell: Any, folder: str) -> bytes:
-    if isinstance(cell, dict):
-        cell = cell.get("bytes") or cell.get("path")
-    if not cell:
-        raise RowFault("is null" if cell is None else "is empty")
-    if isinstance(cell, bytes):
-        return cell
-    path = unquote(cell.removeprefix("file://")) if cell.startswith("file://") else cell
-    if "://" in path:
-        raise RowFault(f"is at a '{path.partition('://')[0]}://' address, which is not yet supported")
-    try:
-        with open(os.path.join(folder, path), "rb") as file:
-            return file.read()
-    except ValueError:
-        raise RowFault("has a path with a null byte") from None
-    except OSError as error:
-        if is_about_the_path(error):
-            raise RowFault(f"cannot be read: {error.strerror}: {one_line(cell, 200)}") from None
-        raise JobFailed(f"cannot read the image {error.filename}: {error.strerror}") from None
 
 
 def _decoded(data: bytes) -> Image.Image:

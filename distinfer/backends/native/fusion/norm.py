@@ -14,7 +14,11 @@ def fuse_norm(program: Program) -> int:
     for node in m.nodes_of(program, "LayerNormalization"):
         x, scale, bias = m.operands(node, 3)
         parameters = [m.constant(value) for value in (scale, bias) if value is not None]
-        if not m.is_last_axis(node.attributes.get_int("axis", -1), x) or x.dtype is None or any(v.uses() for v in node.outputs[1:]):
+        if (
+            not m.is_last_axis(node.attributes.get_int("axis", -1), x)
+            or x.dtype is None
+            or any(v.uses() for v in node.outputs[1:])
+        ):
             continue
         if any(data is None or data.ndim != 1 for data in parameters):
             continue
