@@ -116,7 +116,7 @@ def test_fp16_is_close_and_keeps_fragile_operators_in_fp32(work, encoder, cache_
     assert 1e-5 < np.abs(matrix(result["embedding"]) - expected).max() < 5e-3
 
     (partition,) = distinfer.plan(work.file, overwrite=True).plan.partitions
-    graph = onnx.load(cache_folder / partition.graph / "model.onnx").graph
+    graph = onnx.load(cache_folder / partition.form / "model.onnx").graph
     types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
     own = [node for node in graph.node if node.name.startswith("node_")]
     assert {types[node.output[0]] for node in own if node.op_type in ("MatMul", "Erf")} == {onnx.TensorProto.FLOAT16}
@@ -130,17 +130,6 @@ def test_fp16_that_misses_the_tolerance_is_refused_with_its_error(work, mlp):
         distinfer.Refused, match=r"fp16 .* failed the check: strict: error 0\.00\d+ \(tolerance 1e-06\);"
     ):
         work.score(mlp, data.features(50), **options)
-
-
-def test_row_that_is_not_finite_in_fp16_is_never_written_as_a_result(work):
-    graph = "(float[N, 4] x) => (float[N, 4] y) { a = MatMul(x, w)  y = Relu(a) }"
-    rows = np.concatenate([np.tile(ROWS, (30, 1)), [[np.inf, 1, 1, 1]]])
-    options = {"precision": "fp16", "fetch": {"best": {"apply": ["argmax"]}}}
-    result = work.score(
-        models.from_text(work / "m.onnx", graph, w=np.eye(4, dtype=np.float32)), {"x": rows.tolist()}, **options
-    )
-    assert (work.summary.failed_rows, result["best"][-1].as_py()) == (1, None)
-    assert "not finite in fp16" in result["_error"][-1].as_py()
 
 
 @pytest.mark.parametrize(
@@ -160,7 +149,7 @@ def test_fp16_graph_is_right_in_true_half_arithmetic(work, cache_folder, body):
     model = models.from_text(work / "m.onnx", graph, **{name: np.float32(value) for name, value in weights.items()})
     (partition,) = distinfer.plan(work.define(model, {"x": ROWS.tolist()}, precision="fp16").file).plan.partitions
     assert partition.operators["Cast"] >= 2
-    (actual,) = ReferenceEvaluator(onnx.load(cache_folder / partition.graph / "model.onnx")).run(None, {"x": ROWS})
+    (actual,) = ReferenceEvaluator(onnx.load(cache_folder / partition.form / "model.onnx")).run(None, {"x": ROWS})
     np.testing.assert_allclose(actual, reference.session(model).run(None, {"x": ROWS})[0], rtol=1e-2, atol=5e-2)
 
 

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import distinfer
+from distinfer.backends import devices
 from tests.support import data, models, reference
-from tests.support.jobs import EMBED, FEATURES, assert_close, matrix
+from tests.support.errors import worst_row
+from tests.support.jobs import EMBED, FEATURES, assert_close
 from tests.support.stand_in import tensorrt as stand_in_tensorrt
 
 precisions = pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("fp16", 2e-2)])
@@ -18,12 +20,10 @@ DET_IN_THE_MIDDLE = """(float[N, H, 4] x) => (float[N, H] y) {
 
 @pytest.fixture
 def relative_error(record_property):
-    """The worst row's, which also goes in the table that scripts/gpu-check prints."""
+    """Which also goes in the table that scripts/gpu-check prints."""
 
     def measure(actual, expected):
-        actual, expected = matrix(actual), np.array(expected)
-        error = (np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
-        record_property("error", f"{error:.1e}")
+        record_property("error", f"{(error := worst_row(actual, expected)):.1e}")
         return error
 
     return measure
@@ -144,11 +144,11 @@ def test_engine_that_does_not_load_leads_to_the_next_backend(stand_in, work, mlp
     stand_in.deserialize_cuda_engine = lambda serialized: None
     table = data.features(50)
     result = work.score(mlp, table, feed=FEATURES, device="auto")
-    assert (work.summary.device, work.summary.backends) == ("cpu", ["onnxruntime"])
+    assert (work.summary.device, work.summary.backends) == ("gpu", ["native"])
     assert any("does not load" in note for note in work.summary.notes)
     assert_close(result["score"], reference.tabular(mlp, table))
     with pytest.raises(distinfer.Refused, match="no part of the model runs on the GPU"):
-        work.submit("device=gpu", overwrite=True)
+        work.submit("device=gpu", "backend=tensorrt", overwrite=True)
 
 
 def test_engine_with_wrong_values_never_writes_a_row(stand_in, work, mlp, monkeypatch):
@@ -158,8 +158,9 @@ def test_engine_with_wrong_values_never_writes_a_row(stand_in, work, mlp, monkey
     )
     table = data.features(50)
     with pytest.raises(distinfer.Refused, match="fp32 on TensorRT failed the check"):
-        work.score(mlp, table, feed=FEATURES, device="gpu")
+        work.score(mlp, table, feed=FEATURES, device="gpu", backend="tensorrt")
     assert not work.output.exists()
+    monkeypatch.setattr(devices, "installed_backends", lambda on_gpu: ("tensorrt",) if on_gpu else ("onnxruntime",))
     assert_close(work.score(mlp, feed=FEATURES, device="auto")["score"], reference.tabular(mlp, table))
     assert work.summary.backends == ["onnxruntime"]
 

@@ -26,6 +26,7 @@ class Scheme:
     operators: tuple[str, ...] = OPERATORS
     unsigned: bool = False
     any_opset: bool = False
+    seven_bit_weights: bool = False
 
 
 def quantise_passes(lowering: Lowering, scheme: Scheme) -> dict[str, Pass]:
@@ -80,7 +81,7 @@ def quantise(program: Program, lowering: Lowering, scheme: Scheme) -> int:
         assert weight is not None
         axis = int(node.op_type == "MatMul" or (node.op_type == "Gemm" and not node.attributes.get_int("transB", 0)))
         node.replace_input_with(0, paired(x))
-        node.replace_input_with(1, _narrow_weight(build, weight, axis, kind, steps))
+        node.replace_input_with(1, _narrow_weight(build, weight, axis, kind, steps >> scheme.seven_bit_weights))
     program.graph.sort()
     return len(nodes)
 

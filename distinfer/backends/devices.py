@@ -65,8 +65,17 @@ def cpu_kind() -> str:
 
 
 def cpu_has_bf16() -> bool:
+    return _cpu_has("avx512_bf16", "amx_bf16", "bf16")
+
+
+def cpu_saturates_int8() -> bool:
+    """Without VNNI, an x86 processor sums pairs of products in 16 bits."""
+    return _cpu_has("sse2") and not _cpu_has("avx512_vnni", "avx_vnni")
+
+
+def _cpu_has(*flags: str) -> bool:
     facts = _cpu_facts()
-    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(facts.get("flags", facts.get("Features", "")).split())
+    return not set(flags).isdisjoint(facts.get("flags", facts.get("Features", "")).split())
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from distinfer.backends import devices
 from distinfer.backends.base import BackendRefusal, Kernel
 from distinfer.cache import Cache
 from distinfer.errors import RowFault, one_line
@@ -45,7 +46,7 @@ class OpenVino:
 
     @property
     def identity(self) -> str:
-        return f"openvino {openvino.get_version()}"
+        return f"openvino {openvino.get_version()} on {devices.cpu_kind()}"
 
     def accepts(self, node: ir.Node) -> bool:
         from distinfer.program.graph import holds_only
@@ -58,7 +59,8 @@ class OpenVino:
         from distinfer.analysis.quantise import Scheme, quantise_passes
 
         watch = functools.partial(watch_indices, lowering=lowering)
-        return {**quantise_passes(lowering, Scheme(unsigned=True)), "watch indices": watch}
+        scheme = Scheme(unsigned=True, seven_bit_weights=devices.cpu_saturates_int8())
+        return {**quantise_passes(lowering, scheme), "watch indices": watch}
 
     def refusals(self, partition: Partition) -> dict[str, str]:
         return {}

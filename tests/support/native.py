@@ -12,18 +12,22 @@ from distinfer.program.graph import save
 from distinfer.program.plan import Partition
 
 
-def opened(program, on_gpu=False, lowering=None):
+def backend(on_gpu):
+    return Native(Cache(), on_gpu, "test")
+
+
+def opened(program, on_gpu=False, lowering=None, lane=(None, None)):
     """Gives a function from host arrays to host arrays, and how often each pass fired."""
-    backend, fired = Native(cache := Cache(), on_gpu, "test"), {}
+    own, fired = lane[0] or backend(on_gpu), {}
     if lowering:
-        fired = {name: count for name, count in run_passes(program, backend.passes(lowering)).items() if count}
+        fired = {name: count for name, count in run_passes(program, own.passes(lowering)).items() if count}
         remove_unused(program)
-    loaded = backend.load(Partition("native", on_gpu, cache.add(partial(save, program)), (), (), {}, 0))
+    loaded = own.load(Partition("native", on_gpu, Cache().add(partial(save, program)), (), (), {}, 0))
     if not on_gpu:
         return loaded.open(None), fired
     from distinfer.backends.cuda import Stream
 
-    kernel = loaded.open(stream := Stream())
+    kernel = loaded.open(stream := lane[1] or Stream())
 
     def run(arrays):
         with stream:

@@ -179,8 +179,8 @@ def argsort(array):
 
 
 def __getattr__(name):
-    functions = """abs add arange ascontiguousarray broadcast_to concatenate cumsum expand_dims flip full maximum moveaxis
-        ones repeat sqrt tile where zeros"""
+    functions = """abs add arange ascontiguousarray broadcast_to concatenate cumsum expand_dims flip full maximum
+        moveaxis ones repeat sqrt tile where zeros"""
     if name not in functions.split():
         raise AttributeError(name)
     return lambda *arguments, **options: _apply(getattr(np, name), *arguments, **options)

@@ -77,7 +77,9 @@ def fuse_attention(program: Program) -> int:
             fired += 1
     for node in m.nodes_of(program, "Attention"):
         q, k, v, mask = m.operands(node, 4)[:4]
-        if all(map(_has_heads, (q, k, v))) and ("scale" in node.attributes or isinstance(q.shape[3], int)):
+        if all(map(_has_heads, (q, k, v))) and (
+            "scale" in node.attributes or (q.shape and isinstance(q.shape[3], int))
+        ):
             scale = node.attributes["scale"].as_float() if "scale" in node.attributes else q.shape[3] ** -0.5
             scores = _Scores(q, _typed(build("Transpose", k, perm=[0, 1, 3, 2]), k))
             scores.factors.append(("Mul", build.constant(scale, ir.DataType.FLOAT)))
@@ -92,7 +94,10 @@ def fuse_attention(program: Program) -> int:
 
 
 def _has_heads(value: Any) -> bool:
-    return value.shape is not None and len(value.shape) == 4 and value.dtype is not None
+    """Old opsets lose the rank at a reshape, but the transposition after it tells."""
+    transpose = m.maker(value, "Transpose")
+    axes = transpose.attributes.get_ints("perm", ()) if transpose and value.shape is None else value.shape
+    return len(axes or ()) == 4 and value.dtype is not None
 
 
 def _typed(value: ir.Value, like: ir.Value) -> ir.Value:
@@ -131,7 +136,10 @@ def _plainly_transposed(program: Program, build: Builder, keys: ir.Value) -> ir.
     inner = m.maker(transpose.inputs[0], "Reshape") if transpose else None
     if inner is None or not _has_heads(k := m.operands(inner)[0]):
         return keys
-    shape = [size if isinstance(size, int) else other for size, other in zip(k.shape, (2, 3, 5, 7), strict=True)]
+    shape = [
+        size if isinstance(size, int) else other
+        for size, other in zip(k.shape or [None] * 4, (2, 3, 5, 7), strict=True)
+    ]
     graph, probe = m.piece(program, keys, [k]), np.arange(math.prod(shape)).reshape(shape)
     try:
         if len(graph.inputs) == 1 and np.array_equal(evaluate(graph)(probe)[0], probe.swapaxes(2, 3)):

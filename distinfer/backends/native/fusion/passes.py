@@ -10,7 +10,7 @@ from distinfer.backends.native.fusion.conv import fuse_conv
 from distinfer.backends.native.fusion.linear import fuse_linear, fuse_pooling, merge_linears
 from distinfer.backends.native.fusion.norm import fuse_norm
 from distinfer.backends.native.fusion.pointwise import fuse_pointwise
-from distinfer.backends.native.fusion.spelt_out import fuse_gelu, fuse_layer_norm
+from distinfer.backends.native.fusion.spelt_out import drop_idle_casts, fuse_gelu, fuse_layer_norm
 from distinfer.program.lowering import Lowering
 from distinfer.program.support import Pass
 
@@ -20,6 +20,7 @@ _SCHEME = Scheme(("MatMul", "Gemm"), any_opset=True)
 def native_passes(lowering: Lowering, on_gpu: bool) -> dict[str, Pass]:
     return {
         **quantise_passes(lowering, _SCHEME),
+        "drop idle casts": drop_idle_casts,
         "fuse gelu": fuse_gelu,
         "fuse layer norm": fuse_layer_norm,
         "fuse attention": fuse_attention,

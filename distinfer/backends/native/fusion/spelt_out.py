@@ -14,6 +14,16 @@ _MOST_NODES = 12
 _PROBE = np.linspace(-8, 8, 161)
 
 
+def drop_idle_casts(program: Program) -> int:
+    """Exporters leave casts from a type to itself in the middle of patterns."""
+    casts = [node for node in m.nodes_of(program, "Cast") if not node.outputs[0].is_graph_output()]
+    idle = [node for node in casts if m.operands(node)[0].dtype == node.attributes["to"].value]
+    for node in idle:
+        node.outputs[0].replace_all_uses_with(m.operands(node)[0])
+        m.drop_unread(node.outputs[0])
+    return len(idle)
+
+
 def fuse_gelu(program: Program) -> int:
     """Exporters order its factors in many ways, so a smooth function of one tensor is judged by its values."""
     build, fired = Builder(program, "gelu"), 0

@@ -39,7 +39,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Array:
-    product = on.matmul(a.swapaxes(-1, -2) if transA else a, b.swapaxes(-1, -2) if transB else b)
+    product = matmul(on, a.swapaxes(-1, -2) if transA else a, b.swapaxes(-1, -2) if transB else b)
     if c is None:
         return product if alpha == 1 else on.pointwise(in_fp32(lambda x: alpha * x), product)
     return on.pointwise(in_fp32(lambda x, offset: alpha * x + beta * offset), product, c)

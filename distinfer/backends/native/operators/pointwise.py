@@ -77,7 +77,7 @@ _BINARY: dict[str, Formula] = {
     "GreaterOrEqual": np.greater_equal,
     "PRelu": lambda x, slope: np.where(x < 0, x * slope, x),
 }
-FORMULAS: dict[str, Formula] = {
+_FORMULAS: dict[str, Formula] = {
     **{name: _unary(function) for name, function in _UNARY.items()},
     **{name: _binary(function) for name, function in _BINARY.items()},
     "Max": _of_many(np.maximum),
@@ -90,7 +90,7 @@ FORMULAS: dict[str, Formula] = {
     "LeakyRelu": lambda x, *, alpha=0.01: np.where(x < 0, alpha * x, x),
     "Mod": lambda a, b, *, fmod=0: np.fmod(a, b) if fmod else np.remainder(a, b),
 }
-for _name, _formula in FORMULAS.items():
+for _name, _formula in _FORMULAS.items():
     operator(_name, is_formula=True)(in_fp32(_formula))
 
 
