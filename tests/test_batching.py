@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from distinfer.fleet.worker import Worker
 from distinfer.runtime.batching import BatchRules, Mode, cut_batches
 from distinfer.runtime.predictor import Predictor
 from distinfer.runtime.rows import Padding, RowSet
@@ -11,13 +12,14 @@ from tests.support.jobs import EMBED, FEATURES, assert_close
 @pytest.fixture
 def batches(monkeypatch):
     """The inputs of each batch that scores the job's rows, as opposed to its sample."""
-    seen, run = [], Predictor.run
+    seen, run, start = [], Predictor.run, Worker.start
 
     def spy(self, inputs, outputs=None, plain=False):
-        seen.extend([inputs] if outputs else [])
+        seen.append(inputs)
         return run(self, inputs, outputs)
 
     monkeypatch.setattr(Predictor, "run", spy)
+    monkeypatch.setattr(Worker, "start", lambda *given: seen.clear() or start(*given))
     return seen
 
 
