@@ -73,7 +73,8 @@ def test_weights_that_are_missing_short_or_outside(work):
         ("m.onnx", b"<html>Not found</html>", "not an ONNX model"),
         ("m.onnx", b"version https://git-lfs.github.com/spec/v1\n", "run 'git lfs pull'"),
         ("model.safetensors", b"", "PyTorch weights only is not yet supported"),
-        ("m.pdmodel", b"", "Paddle models are not yet supported"),
+        ("m.pdmodel", b"", "it is not a Paddle program"),
+        ("m.pdparams", b"", "Paddle weights but no program"),
         ("notes.txt", b"", r"holds no \.onnx file"),
     ],
 )

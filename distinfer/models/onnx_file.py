@@ -1,7 +1,6 @@
 """Reads an ONNX file. Weights in external files stay there until they are needed."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 import onnx
@@ -10,6 +9,7 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 
 from distinfer.errors import Refused, one_line
+from distinfer.models.weight_files import Download, refuse_pointer, weight_files
 from distinfer.program.collectives import DOMAIN, is_collective
 from distinfer.program.graph import Program
 from distinfer.program.inference import infer_shapes
@@ -18,23 +18,35 @@ _AT = ("model",)
 _DEFAULT_OPSET = 17
 
 
-def load_onnx(path: Path, download: Callable[[list[str]], object] | None = None) -> tuple[Program, dict[str, Path]]:
+def load_onnx(path: Path, download: Download | None = None) -> tuple[Program, dict[str, Path]]:
     """Returns the program and its weight files, by the names that the graph knows them by."""
     try:
-        program = _deserialised(onnx.load(path, format="protobuf", load_external_data=False))
+        program = _parse(path.read_bytes(), path)
     except OSError as error:
         raise Refused(f"cannot read {path}: {error.strerror}", _AT) from None
-    except (DecodeError, ir.serde.SerdeError):
-        with open(path, "rb") as file:
-            is_pointer = file.read(23) == b"version https://git-lfs"
-        cause = "a Git LFS pointer; run 'git lfs pull'" if is_pointer else "not an ONNX model, or is cut short"
-        raise Refused(f"{path} is {cause}", _AT) from None
-    if not program.graph.outputs and not any(map(is_collective, program.graph)):
-        raise Refused(f"{path} is not an ONNX model, or its graph has no output", _AT)
-    _normalise(program)
-    weight_files = _find_weights(program, path, download)
+    files = _find_weights(program, path, download)
     infer_shapes(program)
-    return program, weight_files
+    return program, files
+
+
+def load_onnx_bytes(data: bytes) -> Program:
+    program = _parse(data, "the model")
+    if _external_weights(program):
+        raise Refused("the model keeps its weights in other files, so it must be loaded from its path", _AT)
+    infer_shapes(program)
+    return program
+
+
+def _parse(data: bytes, origin: Path | str) -> Program:
+    refuse_pointer(data, origin)
+    try:
+        program = _deserialised(onnx.load_model_from_string(data))
+    except (DecodeError, ir.serde.SerdeError):
+        raise Refused(f"{origin} is not an ONNX model, or is cut short", _AT) from None
+    if not program.graph.outputs and not any(map(is_collective, program.graph)):
+        raise Refused(f"{origin} is not an ONNX model, or its graph has no output", _AT)
+    _normalise(program)
+    return program
 
 
 def _deserialised(proto: onnx.ModelProto) -> Program:
@@ -66,26 +78,17 @@ def _normalise(program: Program) -> None:
     program.opset_imports.setdefault("", program.opset_imports.pop("ai.onnx", _DEFAULT_OPSET))
 
 
-def _find_weights(program: Program, path: Path, download: Callable[[list[str]], object] | None) -> dict[str, Path]:
-    external = {
-        value: value.const_value
-        for value in program.graph.initializers.values()
-        if isinstance(value.const_value, ir.ExternalTensor)
-    }
-    names = sorted({os.path.normpath(tensor.location) for tensor in external.values()})
-    if outside := [name for name in names if os.path.isabs(name) or name.split(os.sep)[0] == ".."]:
-        raise Refused(f"the weight file '{outside[0]}' lies outside the model's folder", _AT)
-    if names and download:
-        download(names)
-    files = {name: path.parent / name for name in names}
+def _external_weights(program: Program) -> dict[ir.Value, ir.ExternalTensor]:
+    weights = program.graph.initializers.values()
+    return {value: value.const_value for value in weights if isinstance(value.const_value, ir.ExternalTensor)}
+
+
+def _find_weights(program: Program, path: Path, download: Download | None) -> dict[str, Path]:
+    external = _external_weights(program)
+    files = weight_files(path, sorted({os.path.normpath(tensor.location) for tensor in external.values()}), download)
     for value, tensor in external.items():
         file = files[os.path.normpath(tensor.location)]
         real = file.resolve()
-        if not real.is_file():
-            raise Refused(f"the model's weight file {file} is missing", _AT)
-        # The Hub's cache links both the graph and its weights to files in one other folder.
-        if not real.is_relative_to(path.parent.resolve()) and real.parent != path.resolve().parent:
-            raise Refused(f"the weight file {file} is a link that leads outside the model's folder", _AT)
         if real.stat().st_nlink > 1:
             raise Refused(f"the weight file {file} has several hard links, which ONNX does not read; copy it", _AT)
         if real.stat().st_size < (tensor.offset or 0) + tensor.nbytes:

@@ -1,18 +1,16 @@
 """Ready-made programs, one for each rank, in `rank_N/` folders."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import onnx_ir as ir
 
 from distinfer.errors import Refused
-from distinfer.models.onnx_file import load_onnx
 from distinfer.program.collectives import Meeting, collective_of, meetings
 from distinfer.program.graph import Program, name_of, spec_of, values_by_name
 from distinfer.program.inference import infer_shapes
 from distinfer.program.merging import merge, merged_name
-from distinfer.program.plan import GRAPH_FILE
 from distinfer.program.rings import Rings
 from distinfer.program.topology import Topology
 
@@ -28,20 +26,11 @@ def rank_folders(folder: Path) -> list[Path]:
     return [found[rank] for rank in range(len(found))]
 
 
-def graph_name(rank: int) -> str:
-    return f"rank_{rank}/{GRAPH_FILE}"
-
-
 class RankPrograms:
-    """`whole` is all of them as one plain program, and `files` are theirs, by the names that they have in a copy."""
+    """`whole` is all of them as one plain program."""
 
-    def __init__(self, graphs: Sequence[Path], rings: Rings) -> None:
-        self.programs: list[Program] = []
-        self.files: dict[str, Path] = {}
-        for rank, path in enumerate(graphs):
-            program, weights = load_onnx(path)
-            self.programs.append(program)
-            self.files |= {f"rank_{rank}/{name}": file for name, file in {**weights, GRAPH_FILE: path}.items()}
+    def __init__(self, programs: list[Program], rings: Rings) -> None:
+        self.programs = programs
         self.whole = merge(self.programs, rings)
         if not self.whole.graph.outputs:
             raise Refused("none of the ranks' programs has an output", _AT)
@@ -52,7 +41,7 @@ class RankPrograms:
         exchanges = meetings(self.programs, rings)
         for meeting in exchanges:
             _require_same_tensors(meeting)
-        self.topology = Topology(_groups(len(graphs), exchanges), rings)
+        self.topology = Topology(_groups(len(programs), exchanges), rings)
 
 
 def _adopt_types(program: Program, rank: int, known: Mapping[str, ir.Value]) -> None:

@@ -21,6 +21,7 @@ from distinfer.data.steps import Step
 from distinfer.errors import KeyPath, Refused, listing, suggest
 from distinfer.job.feed import ColumnFeed, ColumnsFeed, FeedEntry, ImageFeed, PythonFeed, TextFeed, ValueFeed
 from distinfer.models.locate import LocatedModel
+from distinfer.models.paddle.names import mask_name
 from distinfer.program.edits import Pixels
 from distinfer.program.signature import TensorSpec, fits
 
@@ -50,21 +51,25 @@ class BoundFeeds:
         if exotic := [spec for spec in inputs.values() if np.dtype(spec.dtype).isbuiltin != 1]:
             raise Refused(f"the input '{exotic[0].name}' is {exotic[0]}, a type that is not yet supported", ("model",))
 
-        router = Router(inputs)
+        # An input with LoD comes with a mask, which the feed of that input fills.
+        self._sequences = {name for name in inputs if mask_name(name) in inputs}
+        own_masks = set(map(mask_name, self._sequences))
+        router = Router({name: spec for name, spec in inputs.items() if name not in own_masks})
         routes = router.route(entries, dataset.columns)
         usual_masks = [name for name in inputs if name in TEXT_ROLES["mask"]]
         self._makes_masks = pools and not usual_masks
         for number, (entry, route) in enumerate(zip(entries, routes, strict=True)):
             pads = isinstance(entry, TextFeed) or (isinstance(entry, ColumnFeed) and entry.pad is not None)
-            if pads and self._makes_masks and "mask" not in route:
-                route["mask"] = _mask_for(route["ids" if isinstance(entry, TextFeed) else "to"].name)
+            padded = route["ids" if isinstance(entry, TextFeed) else "to"].name if pads else ""
+            if pads and "mask" not in route and (self._makes_masks or padded in self._sequences):
+                route["mask"] = _mask_for(padded)
             if pads and "mask" in route:
                 self.masks.append(route["mask"].name)
             self._bind(entry, route, ("feed", number))
-        self.masks = self.masks or usual_masks
         for name, spec in router.unfed.items():
             self._require_namesake(spec)
             self._bind(ColumnFeed(column=name), {"to": spec}, ("feed",))
+        self.masks = list(dict.fromkeys([*self.masks, *sorted(own_masks)])) or usual_masks
         self.fixed_rows = self._fixed_rows()
 
     def _require_namesake(self, spec: TensorSpec) -> None:
@@ -93,6 +98,9 @@ class BoundFeeds:
         return next(iter(sizes), None)
 
     def _bind(self, entry: FeedEntry, route: Route, at: KeyPath) -> None:
+        sequences = [spec.name for spec in route.values() if spec.name in self._sequences]
+        if sequences and not isinstance(entry, ColumnFeed | TextFeed | PythonFeed):
+            raise Refused(f"'{sequences[0]}' takes sequences; feed it a list column, text or a Python step", at)
         if isinstance(entry, ValueFeed):
             self.constants[route["to"].name] = _constant(entry.value, route["to"], (*at, "value")).tolist()
         elif isinstance(entry, ColumnFeed):
@@ -126,7 +134,10 @@ class BoundFeeds:
             if spec.row_shape == ():
                 raise Refused(f"'{spec.name}' is {spec}, which has no axis to pad", (*at, "pad"))
         fill, pad = (_scalar(getattr(entry, key), spec, (*at, key)) for key in ("fill", "pad"))
-        return OneColumn((entry.column,), spec, fill, pad, (route["mask"],) if "mask" in route else ())
+        masks = [route["mask"]] if "mask" in route else []
+        if spec.name in self._sequences:
+            pad, masks = pad or 0, list(dict.fromkeys([*masks, _mask_for(spec.name)]))
+        return OneColumn((entry.column,), spec, fill, pad, tuple(masks))
 
     def _columns(self, entry: ColumnsFeed, spec: TensorSpec, at: KeyPath) -> Feed:
         count, shape = len(entry.columns), spec.row_shape
@@ -171,13 +182,14 @@ class BoundFeeds:
             if name not in route or route[name].row_shape == ():
                 raise Refused(f"this step fills no input '{name}' to pad; {suggest(name, route)}", (*at, "pad"))
         pad = {name: _scalar(value, route[name], (*at, "pad", name)) for name, value in entry.pad.items()}
-        masks = {name: _mask_for(name) for name in pad if self._makes_masks}
+        pad = dict.fromkeys(sorted(self._sequences & route.keys()), 0) | pad
+        masks = {name: _mask_for(name) for name in pad if self._makes_masks or name in self._sequences}
         self.masks += [mask.name for mask in masks.values()]
         return PythonRows(columns, Step.find(entry, self._folder, at), tuple(route.values()), pad, masks)
 
 
 def _mask_for(name: str) -> TensorSpec:
-    return TensorSpec(f"mask of {name}", "int64", (None, None))
+    return TensorSpec(mask_name(name), "int64", (None, None))
 
 
 def _scalar(value: Any, spec: TensorSpec, at: KeyPath) -> Any:

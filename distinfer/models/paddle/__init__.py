@@ -1,0 +1,1 @@
+"""Paddle's model files to a program, with no Paddle installed."""

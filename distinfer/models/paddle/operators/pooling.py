@@ -1,0 +1,50 @@
+"""Pooling over windows of a fixed or an adaptive size."""
+
+from onnx_ir import Value
+
+from distinfer.models.paddle.lowering import Op, lowering
+from distinfer.models.paddle.operators.convolution import window_padding
+from distinfer.models.paddle.source import Unusable
+from distinfer.models.paddle.writer import Writer
+
+
+@lowering("pool2d pool3d max_pool2d_with_index max_pool3d_with_index", "X ksize -> Out")
+def pool(g: Writer, op: Op) -> Value:
+    x, kernel = g.channels_first(op.input(), op.channels_last()), op.numbers("ksize kernel_size")
+    is_max, adaptive = op.choice("pooling_type", "max", "avg") == "max", op.flag("adaptive")
+    strides = op.numbers("strides", [1] * len(kernel))
+    settings = {"ceil_mode": int(op.flag("ceil_mode")), **window_padding(g, op, x, kernel, strides)}
+    counts_padding = not op.flag("exclusive", True)
+    if op.flag("global_pooling") or (adaptive and set(kernel) == {1}):
+        result = g("GlobalMaxPool" if is_max else "GlobalAveragePool", x)
+    elif min(*kernel, *strides) < 1:
+        raise Unusable("its window and strides must be positive")
+    elif adaptive:
+        result = _adaptive(g, x, kernel, is_max)
+    elif is_max:
+        result = g("MaxPool", x, kernel_shape=kernel, strides=strides, **settings)
+    else:
+        result = g(
+            "AveragePool", x, kernel_shape=kernel, strides=strides, count_include_pad=int(counts_padding), **settings
+        )
+    return g.channels_back(result, op.channels_last())
+
+
+def _adaptive(g: Writer, x: Value, counts: list[int], is_max: bool) -> Value:
+    pairs = list(zip(g.sizes(x)[2:], counts, strict=True))
+    kernel = [size // count for size, count in pairs if isinstance(size, int) and size % count == 0]
+    if len(kernel) == len(counts):
+        return g("MaxPool" if is_max else "AveragePool", x, kernel_shape=kernel, strides=kernel)
+    for axis, count in enumerate(counts, 2):
+        size, cells = g.size(x, axis), g.unsqueeze(g.arange(count), 1)
+        starts = g("Div", g("Mul", cells, size), count)
+        ends = g("Div", g("Add", g("Mul", g("Add", cells, 1), size), count - 1), count)
+        if is_max:  # a shorter window repeats its last element
+            widest = g.scalar(g.reduce("ReduceMax", g("Sub", ends, starts), 0, 1))
+            places = g("Min", g("Add", starts, g.arange(widest)), g("Sub", ends, 1))
+            x = g.reduce("ReduceMax", g("Gather", x, places, axis=axis), axis + 1)
+        else:
+            inside = g("And", g("LessOrEqual", starts, g.arange(size)), g("Less", g.arange(size), ends))
+            shares = g("Div", g.cast(inside, g.dtype(x)), g.cast(g("Sub", ends, starts), g.dtype(x)))
+            x = g.move_axis(g("MatMul", g.move_axis(x, axis, -1), g.transpose(shares, 1, 0)), -1, axis)
+    return x
