@@ -17,9 +17,11 @@ def run(program, inputs):
     return {value.name: result for value, result in zip(session.get_outputs(), results, strict=True)}
 
 
-def assert_matches(actual, expected, tolerance=1e-4):
+def assert_matches(actual, expected, tolerance=1e-4, label=""):
     """Relative to the output's scale. Whole numbers must be equal."""
     actual = np.asarray(actual)
-    assert actual.shape == expected.shape
+    assert actual.shape == expected.shape, label
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0) if expected.dtype.kind == "f" else 0
-    np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol=0, atol=tolerance * scale)
+    np.testing.assert_allclose(
+        actual.astype(float), expected.astype(float), rtol=0, atol=tolerance * scale, err_msg=label
+    )

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from distinfer.errors import Refused
 from distinfer.models.paddle.schema import TensorMessage
 from distinfer.models.paddle.source import DTYPES, Unusable, Variable
+from distinfer.models.weight_files import refuse_pointer
 from distinfer.program.signature import TensorSpec, fits
 
 _AT = ("model",)
@@ -46,6 +47,7 @@ def read_parameters(
 
 def _read_store(store: Store, variables: Mapping[str, Variable], folds: int | None) -> dict[str, np.ndarray]:
     label, data, names = store
+    refuse_pointer(bytes(data[:64]), label)
     records, arrays = _Records(data), {}
     for name in names:
         try:

@@ -38,8 +38,9 @@ class Scope:
     def read(self, name: str) -> Value:
         if (value := self.find(name)) is None:
             writers = [operation.type for operation in walk(self.source.operations) if name in operation.writes]
-            cause = f"is an output of '{writers[0]}' that is not supported, or is written too late"
-            raise Unusable(f"'{name}' {cause if writers else 'is no input, parameter or result'}")
+            if not writers:
+                raise Unusable(f"'{name}' is no input, parameter or result")
+            raise Unusable(f"'{name}' is an output of '{writers[0]}' that is not supported, or is written too late")
         return value
 
     def write(self, name: str, value: Value, offsets: Value | None = None) -> None:

@@ -69,10 +69,7 @@ def _remainder(g: Writer, op: Op, x: Value, y: Value) -> Value:
 
 
 def _floor_divide(g: Writer, op: Op, x: Value, y: Value) -> Value:
-    """Before release 3, it rounds whole numbers towards zero."""
-    if not g.dtype(x).is_integer():
-        return g("Floor", g("Div", x, y))
-    return g("Div", g("Sub", x, g("Mod", x, y)) if op.release >= 3 else x, y)
+    return g("Div", g("Sub", x, g("Mod", x, y)), y) if g.dtype(x).is_integer() else g("Floor", g("Div", x, y))
 
 
 def _skipping_nan(g: Writer, op: Op, x: Value, y: Value) -> Value:

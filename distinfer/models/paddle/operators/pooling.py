@@ -1,5 +1,8 @@
 """Pooling over windows of a fixed or an adaptive size."""
 
+from typing import Any
+
+import numpy as np
 from onnx_ir import Value
 
 from distinfer.models.paddle.lowering import Op, lowering
@@ -21,6 +24,8 @@ def pool(g: Writer, op: Op) -> Value:
         raise Unusable("its window and strides must be positive")
     elif adaptive:
         result = _adaptive(g, x, kernel, is_max)
+    elif counts_padding and not is_max and settings.get("pads", [])[: len(kernel)] * 2 != settings.get("pads"):
+        result = _unevenly_padded_average(g, x, kernel, strides, settings)
     elif is_max:
         result = g("MaxPool", x, kernel_shape=kernel, strides=strides, **settings)
     else:
@@ -28,6 +33,26 @@ def pool(g: Writer, op: Op) -> Value:
             "AveragePool", x, kernel_shape=kernel, strides=strides, count_include_pad=int(counts_padding), **settings
         )
     return g.channels_back(result, op.channels_last())
+
+
+def _unevenly_padded_average(
+    g: Writer, x: Value, kernel: list[int], strides: list[int], settings: dict[str, Any]
+) -> Value:
+    """Paddle counts as much padding behind an axis as there is in front of it, whatever it has added there."""
+    sizes, axes = g.shape(x, 2), len(kernel)
+    if "pads" in settings:
+        before, after = np.split(np.array(settings["pads"]), 2)
+        slack = before + after - kernel + settings["ceil_mode"] * (np.array(strides) - 1)
+        last, front = g("Div", g("Add", sizes, slack), strides), g.constant(before)
+    else:
+        last = g("Div", g("Sub", sizes, 1), strides)
+        front = g("Div", g("Max", g("Sub", g("Add", g("Mul", last, strides), kernel), sizes), 0), 2)
+    padded = g.shaped(g("Pad", x, g.vector(0, 0, front, 0, 0, front)), [*g.sizes(x)[:2], *[None] * axes])
+    uncounted = [0] * axes + [width - 1 for width in kernel]
+    result = g("AveragePool", padded, kernel_shape=kernel, strides=strides, pads=uncounted)
+    for axis in range(axes):
+        result = g.slice(result, axis + 2, 0, g("Add", g("Gather", last, axis), 1))
+    return result
 
 
 def _adaptive(g: Writer, x: Value, counts: list[int], is_max: bool) -> Value:

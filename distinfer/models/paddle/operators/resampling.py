@@ -20,11 +20,9 @@ def _coordinates(op: Op) -> dict[str, str]:
     if corners:
         return {"mode": mode, "coordinate_transformation_mode": "align_corners", "nearest_mode": "round_prefer_ceil"}
     centres = mode == "cubic" or (mode == "linear" and not from_edge)
-    # Before release 3, an axis of one element takes the first pixel and not the middle.
-    centred = "half_pixel" if op.release >= 3 else "pytorch_half_pixel"
     return {
         "mode": mode,
-        "coordinate_transformation_mode": centred if centres else "asymmetric",
+        "coordinate_transformation_mode": "pytorch_half_pixel" if centres else "asymmetric",
         "nearest_mode": "floor",
     }
 
@@ -45,6 +43,8 @@ def interpolate(g: Writer, op: Op) -> Value:
             result = g("Resize", x, None, g("Concat", [1.0, 1.0], scales, axis=0), **settings)
             return g.channels_back(g.shaped(result, [*g.sizes(x)[:2], *[None] * axes]), op.channels_last())
         wanted = g.vector(g("Mul", g.cast(g.shape(x, 2), DataType.FLOAT), scales))
+    if settings["mode"] == "cubic" and 1 in g.entries(wanted) and not op.flag("align_corners", True):
+        raise Unusable("bicubic interpolation to a size of 1 is not supported")
     shape = g.vector(g.shape(x, 0, 2), wanted)
     return g.channels_back(
         g.shaped(g("Resize", x, None, None, shape, **settings), g.entries(shape)), op.channels_last()

@@ -150,6 +150,11 @@ def expand_as(g: Writer, op: Op) -> Value:
     return g.expand(op.input(), g.shape(other) if other else [abs(size) for size in written])
 
 
+@lowering("broadcast_tensors")
+def broadcast_tensors(g: Writer, op: Op) -> list[Value]:
+    return [functools.reduce(g.expand, map(g.shape, op.inputs()), x) for x in op.inputs()]
+
+
 @lowering("meshgrid")
 def meshgrid(g: Writer, op: Op) -> list[Value]:
     lines = [g.reshape(line, -1) for line in op.inputs()]

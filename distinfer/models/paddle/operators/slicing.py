@@ -8,6 +8,7 @@ from distinfer.models.paddle.operators.creation import listed_values
 from distinfer.models.paddle.source import Unusable
 from distinfer.models.paddle.writer import END, Writer
 
+_OPEN_END = 2**31 - 1
 # An axis with its start, end and step.
 _Range = tuple[int, Value, Value, Value]
 
@@ -16,10 +17,11 @@ def _ranges(g: Writer, op: Op, steps: str) -> list[_Range]:
     axes = op.numbers("axes")
     starts, ends = (op.vector(f"{name}Tensor {name}TensorList {name.lower()}") for name in ("Starts", "Ends"))
     strides = op.vector(steps, [1] * len(axes))
-    return [
-        (axis, g("Gather", starts, number), g("Gather", ends, number), g("Gather", strides, number))
-        for number, axis in enumerate(axes)
-    ]
+    ranges = []
+    for number, axis in enumerate(axes):
+        start, end, step = (g("Gather", bounds, number) for bounds in (starts, ends, strides))
+        ranges.append((axis, start, _end(g, op, op.input("Input"), axis, end, step), step))
+    return ranges
 
 
 @lowering("slice strided_slice", "Input StartsTensor EndsTensor StridesTensor -> Out", inert="infer_flags")
@@ -35,15 +37,17 @@ def slice_(g: Writer, op: Op) -> Value:
         if (axis := g.axis(op.input("Input"), axis)) in dropped:
             x = g("Gather", x, start, axis=axis)
         else:
-            x = g.slice(x, axis, start, _end(g, op, end, step), step)
+            x = g.slice(x, axis, start, end, step)
     return x
 
 
-def _end(g: Writer, op: Op, end: Value, step: Value) -> Value:
-    """Before release 3, an end of -1 on the way back means the very beginning."""
+def _end(g: Writer, op: Op, x: Value, axis: int, end: Value, step: Value) -> Value:
+    """On the way back before release 3, -1 means the very beginning, and a read to a lower end stops short of that."""
     if op.release >= 3 or (isinstance(known := g.entries(step)[0], int) and known > 0):
         return end
-    return g("Where", g("And", g("Less", step, 0), g("Equal", end, -1)), -END, end)
+    is_open = g("Or", g("Equal", end, -1), g("LessOrEqual", end, -_OPEN_END))
+    held = g("Max", end, g("Neg", g.size(x, axis))) if op.type == "strided_slice" else end
+    return g("Where", g("Less", step, 0), g("Where", is_open, -END, held), end)
 
 
 @lowering("set_value", "Input StartsTensor EndsTensor StepsTensor -> Out", inert="dtype")
