@@ -7,6 +7,7 @@ import distinfer
 from distinfer.models.locate import load_program
 from tests.paddle.recorded import recorded
 from tests.paddle.running import assert_matches, run
+from tests.support import models
 
 TAGS, SUMMARY = "save_infer_model/scale_0.tmp_0", "save_infer_model/scale_1.tmp_0"
 
@@ -54,14 +55,29 @@ def test_feed_that_gives_no_sequences_is_refused(work, tagger):
         work.score(tagger[0], {"a": [1]}, feed=[{"columns": ["a"]}])
 
 
-def test_sequences_whose_length_the_model_decides(work):
-    case = recorded(2)["oldmulticlass_nms,background_label=0"]
-    inputs = case.arrays("in")
-    inputs["x1"][1] *= 0.32  # so that few of the second image's scores pass
-    packed = run(load_program(case.program, case.params), inputs)
-    result = work.score(case.write(work / "model"), {n: x.tolist() for n, x in inputs.items()}, fetch={"boxes": TAGS})
-    boxes = result["boxes"].to_pylist()
-    assert len(boxes[0]) > len(boxes[1])
-    assert [np.ravel(row).tolist() for row in boxes] == [
-        part.ravel().tolist() for part in np.split(packed[TAGS], packed[f"{TAGS}.lod"][1:-1])
-    ]
+@pytest.mark.parametrize(
+    "name", ["oldmulticlass_nms,background_label=0", "nms3,top=(50,5),normalized=True,background_label=1"]
+)
+def test_sequences_whose_length_the_model_decides(work, name):
+    """In a long run of images that all reach the limit of boxes, one has fewer."""
+    case = recorded(2)[name]
+    inputs, program = case.arrays("in"), load_program(case.program, case.params)
+    inputs["x1"][1] *= 0.21
+    images = [0] * 333 + [1] + [0] * 666
+    table = {name: array[images].tolist() for name, array in inputs.items()}
+    boxes = work.score(case.write(work / "model"), table, fetch={"boxes": TAGS})["boxes"].to_pylist()
+    alone = [run(program, {name: array[[n]] for name, array in inputs.items()})[TAGS].tolist() for n in (0, 1)]
+    assert len(alone[0]) > len(alone[1])
+    assert boxes == [alone[image] for image in images]
+
+
+def test_loop_that_is_as_long_as_the_batch_needs_is_run_row_by_row(work):
+    """All sampled rows take one step, and the blank one that is tried beside them takes none."""
+    graph = """(float[N] x) => (float[N, M] y) {
+        most = ReduceMax<keepdims = 0>(x)  steps = Range(zero, most, one)  column = Unsqueeze(x, last)
+        y = Add(column, steps)
+    }"""
+    constants = {"zero": np.float32(0), "one": np.float32(1), "last": np.array([1])}
+    values = [1.0] * 333 + [3.0] + [1.0] * 666
+    result = work.score(models.from_text(work / "m.onnx", graph, **constants), {"x": values})
+    assert result["y"].to_pylist() == [[3, 4, 5] if value > 1 else [1] for value in values]

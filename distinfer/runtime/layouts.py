@@ -32,9 +32,15 @@ def find_layouts(alone: Alone, sample: Sample, expected: Sequence[Row], tails: S
     return layouts
 
 
+def blanked(row: Row, sample: Sample) -> Row:
+    """With zeros for its pixels and floats, in which a model finds fewer boxes or the like than in a real row."""
+    blank = [name for name, array in row.items() if name not in sample.padding and array.dtype.kind in "fu"]
+    return row | {name: np.zeros_like(row[name]) for name in blank}
+
+
 def _probes(sample: Sample) -> Iterator[Row]:
-    """A small row with one size changed: in all inputs that share it, and in each feed's own."""
-    row = sample.filled[0]
+    """A small row blanked, and with one size changed: in all inputs that share it, and in each feed's own."""
+    yield blanked(row := sample.filled[0], sample)
     families = [family for family in sample.families() if not sample.is_fixed(family[0]) and row[family[0]].ndim]
     lengths = sorted({len(row[family[0]]) for family in families})
     alike = [tuple(name for family in families for name in family if len(row[name]) == length) for length in lengths]

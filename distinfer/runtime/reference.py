@@ -11,7 +11,7 @@ from distinfer.program.edits import Tail
 from distinfer.program.signature import fits
 from distinfer.runtime.batching import BatchRules, Mode
 from distinfer.runtime.check import compare
-from distinfer.runtime.layouts import find_layouts
+from distinfer.runtime.layouts import blanked, find_layouts
 from distinfer.runtime.rows import Padding, Row, RowSet
 from distinfer.runtime.sample import Sample, resized, spread
 from distinfer.runtime.scoring import Layout, Run, in_row_order, run_batch
@@ -80,6 +80,8 @@ class Reference:
         rows = spread(self.sample.filled, min(_MIXED_ROWS, self.fixed_rows or _MIXED_ROWS))
         if self.fixed_rows == 1 or (len(rows) == 1 and not (rows := _with_neighbour(rows[0]))):
             return Mode.SINGLE
+        if self._sizes_depend_on_values():
+            return Mode.SINGLE
         middle, padding = rows[len(rows) // 2], self.sample.padding
         if self._free and not self._chooses_among_padding():
             mixed = [_shaped_like(row, middle, self._free) for row in rows]
@@ -94,6 +96,15 @@ class Reference:
         if self._independent([_shaped_like(row, middle, ()) for row in rows], [padding]):
             return Mode.EQUAL if self._free else Mode.PADDED
         return Mode.SINGLE
+
+    def _sizes_depend_on_values(self) -> bool:
+        """Then a batch gives each row the size of its longest, also where the sample's rows happen to agree."""
+        if any(layout.shape.count(None) > len(layout.follows) for layout in self.layouts.values()):
+            row, padding = self.sample.filled[0], self.sample.padding
+            with suppress(RowFault):
+                real, blank = self._alone(row, padding), self._alone(blanked(row, self.sample), padding)
+                return any(real[name].shape != blank[name].shape for name in self.layouts)
+        return False
 
     def _chooses_among_padding(self) -> bool:
         """An argmax over the tokens could pick a padded one, which comparing the scores would not show."""

@@ -397,15 +397,22 @@ case(
 )
 
 
-def multiclass_nms3(boxes, scores, score_threshold=0.2, top=(-1, -1), normalized=True, background_label=-1):
+def multiclass_nms3(
+    boxes, scores, counts=None, score_threshold=0.2, top=(-1, -1), normalized=True, background_label=-1
+):
     settings = {"score_threshold": score_threshold, "nms_top_k": top[0], "keep_top_k": top[1], "nms_threshold": 0.3}
     settings |= {"normalized": normalized, "nms_eta": 1.0, "background_label": background_label}
     if not IS_LEGACY:
-        return paddle._C_ops.multiclass_nms3(boxes, scores, None, *settings.values())
+        return paddle._C_ops.multiclass_nms3(boxes, scores, counts, *settings.values())
     helper = paddle.base.layer_helper.LayerHelper("nms")
     types = {"Out": "float32", "Index": "int32", "NmsRoisNum": "int32"}
     made = {slot: helper.create_variable_for_type_inference(dtype) for slot, dtype in types.items()}
-    helper.append_op(type="multiclass_nms3", inputs={"BBoxes": boxes, "Scores": scores}, outputs=made, attrs=settings)
+    helper.append_op(
+        type="multiclass_nms3",
+        inputs={"BBoxes": boxes, "Scores": scores, "RoisNum": [] if counts is None else counts},
+        outputs=made,
+        attrs=settings,
+    )
     return list(made.values())
 
 
@@ -418,6 +425,32 @@ case(
     background_label=[-1, 1],
 )
 case("nms3", [CORNERS, SCORES], multiclass_nms3, score_threshold=[0.96, 2.0])
+REGIONS = [given(CORNERS.array.reshape(8, 3, 4), "float32"), floats(8, 3, low=0, high=1), given([5, 3], "int32")]
+case("nms3 among regions", REGIONS, multiclass_nms3, top=[(-1, -1), (3, 4)], background_label=[-1, 1], normalized=BOTH)
+case(
+    "generate_proposals",
+    [floats(-2, 2, 2, 3), floats(-2, 8, 2, 3, seed=1), given([[30, 40], [35, 25]], "float32")],
+    lambda scores, deltas, sizes, top, **s: ops.generate_proposals(
+        scores,
+        deltas,
+        sizes,
+        constant(CORNERS.array[0]),
+        weight(12, 4, low=0.1, high=0.3),
+        *top,
+        return_rois_num=True,
+        **s,
+    ),
+    top=[(100, 100), (8, 3)],
+    min_size=[0.0, 12.0],
+    pixel_offset=BOTH,
+)
+case(
+    "distribute_fpn_proposals",
+    [given(CORNERS.array[0], "float32"), given([5, 7], "int32")],
+    lambda regions, counts, **s: ops.distribute_fpn_proposals(regions, 2, 4, 3, 12, rois_num=counts, **s),
+    pixel_offset=BOTH,
+)
+case("print", [X], lambda x: paddle.static.Print(x * 2) * 2)
 
 
 # Quantisation

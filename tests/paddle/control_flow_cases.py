@@ -63,6 +63,16 @@ def replacing_in_array(x, n):
     return [paddle.tensor.array_read(array, n * 0 + k) for k in range(2)] + [paddle.tensor.array_length(array)]
 
 
+class Recurrent(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.cells = paddle.nn.LSTM(3, 2)
+
+    def forward(self, x, n):
+        return self.cells(x.unsqueeze(0) * n)[0]
+
+
+case("exported lstm", [floats(-2, 3), given(2, "float32")], Recurrent(), traced=True)
 FUNCTIONS = (branch, branch_without_else, counted_loop, growing_loop, nested_with_break, appending, writing_rows)
 for count in (0, 5):
     # Paddle 2 gives a placeholder for a table that no iteration has written.

@@ -36,7 +36,8 @@ def export(case, prefix):
     if case.traced:
         paddle.disable_static()
         specs = [static.InputSpec(x.declared, x.array.dtype, name) for name, x in named.items()]
-        paddle.jit.save(paddle.jit.to_static(Traced(case.build), specs, full_graph=True), prefix)
+        (layer := Traced(case.build)).eval()
+        paddle.jit.save(paddle.jit.to_static(layer, specs, full_graph=True), prefix)
         return named
     paddle.enable_static()
     with paddle.utils.unique_name.guard(), static.program_guard(static.Program(), start := static.Program()):

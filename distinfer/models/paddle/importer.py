@@ -50,9 +50,10 @@ def import_program(
         fetchable = _pad_sequences(scope) if by_rows else {}
         for name, value in outputs.items():
             g.main.outputs.append(_named(g, fetchable.get(name, value), name))
-            if value in g.offsets and not by_rows:
-                g.main.outputs.append(_named(g, g.offsets[value], offsets_name(name)))
-            elif value in g.offsets and g.offsets[value] not in fed_offsets:
+            offsets = g.offsets.get(value)
+            if offsets and not by_rows and offsets not in g.hidden_offsets:
+                g.main.outputs.append(_named(g, offsets, offsets_name(name)))
+            if offsets and by_rows and offsets not in fed_offsets:
                 _take_single_rows(g)
     except (Unusable, OperationFault) as fault:
         raise Refused(f"the Paddle program cannot be imported: {fault}", _AT) from fault.__cause__

@@ -103,7 +103,10 @@ class _Reader:
 
     def _operations(self, entry: Any, results: Sequence[str], depth: int) -> list[Operation]:
         if entry["#"] == "p":
-            self.parameters.update(self._declare(entry["O"]["%"], entry["O"]["TT"], _name(entry["A"][3])))
+            self._declare(entry["O"]["%"], entry["O"]["TT"], name := _name(entry["A"][3]))
+            # The dropout state of a recurrent layer is a parameter without a record.
+            if entry.get("OA", [True])[0] and not name.endswith("__non_persistable"):
+                self.parameters.add(name)
             return []
         kind = _name(entry["#"].rpartition(".")[2])
         operands = [self._names[operand["%"]] for operand in entry["I"]]

@@ -11,6 +11,13 @@ def offsets_from(g: Writer, lengths: Value) -> Value:
     return g.vector(0, g("CumSum", g.vector(lengths), 0))
 
 
+def count_as_sequences(g: Writer, packed: Value, lengths: Value, is_lod: bool) -> None:
+    """Newer operators give the lengths in a tensor, and no LoD. A job needs them all the same, to part its rows."""
+    g.offsets[packed] = offsets_from(g, lengths)
+    if not is_lod:
+        g.hidden_offsets.add(g.offsets[packed])
+
+
 class Sequences:
     """`steps` is the padded length. By default that is the longest sequence's, and at least 1."""
 
@@ -27,6 +34,11 @@ class Sequences:
         if packed not in g.offsets:
             raise Unusable(f"it needs sequences, but '{packed.name}' has no LoD")
         return cls(g, g.offsets[packed], steps)
+
+    @classmethod
+    def counted(cls, g: Writer, packed: Value, lengths: Value | None) -> "Sequences":
+        """Operators for detection take either the lengths or LoD."""
+        return cls(g, offsets_from(g, lengths)) if lengths else cls.of(g, packed)
 
     def pad(self, packed: Value, filler: Operand = 0) -> Value:
         g = self._g

@@ -19,6 +19,7 @@ class Writer(Emitter):
     def __init__(self) -> None:
         super().__init__()
         self.offsets: dict[Value, Value] = {}
+        self.hidden_offsets: set[Value] = set()  # which Paddle does not have, so they are no output
 
     def subgraph(self) -> ir.Graph:
         return ir.Graph([], [], nodes=[], name=self.fresh_name())

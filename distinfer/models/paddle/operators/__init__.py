@@ -15,6 +15,7 @@ from distinfer.models.paddle.operators import (
     lod,
     normalisation,
     pooling,
+    proposals,
     quantisation,
     recurrent,
     reductions,
@@ -26,6 +27,18 @@ from distinfer.models.paddle.operators import (
 
 _FAMILIES = (
     *(activations, arithmetic, arrays, boxes, collectives, control_flow, convolution, creation, indexing, linear),
-    *(lod, normalisation, pooling, quantisation, recurrent, reductions, resampling, shapes, slicing, suppression),
+    *(
+        lod,
+        normalisation,
+        pooling,
+        proposals,
+        quantisation,
+        recurrent,
+        reductions,
+        resampling,
+        shapes,
+        slicing,
+        suppression,
+    ),
 )
 LOWERINGS = lowerings_among(thing for family in _FAMILIES for thing in vars(family).values())

@@ -6,7 +6,7 @@ import numpy as np
 from onnx_ir import Value
 
 from distinfer.models.paddle.lowering import Op, Results, lowering
-from distinfer.models.paddle.sequences import Sequences, offsets_from
+from distinfer.models.paddle.sequences import Sequences
 from distinfer.models.paddle.writer import END, Writer
 
 
@@ -78,26 +78,32 @@ def box_coder(g: Writer, op: Op) -> Value:
     target, axis, pixel = op.input("TargetBox"), op.choice("axis", 0, 1), int(not op.flag("box_normalized", True))
     encodes = op.choice("code_type", "encode_center_size", "decode_center_size") == "encode_center_size"
     written = g.constant([op.numbers("variance", []) or [1] * 4], g.dtype(target))
-    prior, variances = op.input("PriorBox"), op.optional("PriorBoxVar") or written
-    (low, high), (of_centres, of_sizes) = (
-        g.split(g.unsqueeze(value, 0 if encodes else axis), 2, 2) for value in (prior, variances)
-    )
-    sizes = g.affine(g("Sub", high, low), 1, pixel)
-    centres = g("Add", low, g("Div", sizes, 2))
+    given = op.input("PriorBox"), op.optional("PriorBoxVar") or written
+    prior, variances = (g.unsqueeze(value, 0 if encodes else axis) for value in given)
+    (centres, sizes), (of_centres, of_sizes) = centres_and_sizes(g, prior, pixel), g.split(variances, 2, 2)
     first, second = g.split(g.unsqueeze(target, 1) if encodes else target, 2, 2)
     if encodes:
         shifts = g("Div", g("Sub", g("Div", g("Add", first, second), 2), centres), sizes)
         growth = g("Log", g("Abs", g("Div", g.affine(g("Sub", second, first), 1, pixel), sizes)))
         return g("Concat", g("Div", shifts, of_centres), g("Div", growth, of_sizes), axis=2)
-    centres = g("Add", g("Mul", g("Mul", first, of_centres), sizes), centres)
-    halves = g("Div", g("Mul", g("Exp", g("Mul", second, of_sizes)), sizes), 2)
-    return g("Concat", g("Sub", centres, halves), g.affine(g("Add", centres, halves), 1, -pixel), axis=2)
+    return decoded(g, centres, sizes, g("Mul", first, of_centres), g("Mul", second, of_sizes), pixel)
+
+
+def centres_and_sizes(g: Writer, boxes: Value, pixel: int) -> tuple[Value, Value]:
+    """`pixel` is 1 where a box includes its last pixel."""
+    low, high = g.split(boxes, -1, 2)
+    sizes = g.affine(g("Sub", high, low), 1, pixel)
+    return g("Add", low, g("Div", sizes, 2)), sizes
+
+
+def decoded(g: Writer, centres: Value, sizes: Value, shifts: Value, growth: Value, pixel: int) -> Value:
+    centres, halves = g("Add", g("Mul", shifts, sizes), centres), g("Div", g("Mul", g("Exp", growth), sizes), 2)
+    return g("Concat", g("Sub", centres, halves), g.affine(g("Add", centres, halves), 1, -pixel), axis=-1)
 
 
 @lowering("roi_align", "X ROIs RoisNum -> Out")
 def roi_align(g: Writer, op: Op) -> Value:
-    boxes, counts = op.input("ROIs"), op.optional("RoisNum")
-    images = Sequences(g, offsets_from(g, counts)) if counts else Sequences.of(g, boxes)
+    images = Sequences.counted(g, boxes := op.input("ROIs"), op.optional("RoisNum"))
     return g(
         "RoiAlign",
         op.input(),

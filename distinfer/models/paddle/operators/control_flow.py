@@ -79,3 +79,11 @@ def loop(g: Writer, op: Op) -> Results:
             return ()
         discard([body])
     raise Unusable("the types or ranks of its variables change from one iteration to the next")
+
+
+@lowering("assert", "Cond Data ->", inert="Data summarize")
+def require(g: Writer, op: Op) -> Results:
+    """ONNX has no assertion, so only one that is seen to hold at import can be honoured."""
+    if not g.known(_truth(g, op.input("Cond"))):
+        raise Unusable("its condition is false, or is only known at run time")
+    return ()

@@ -3,7 +3,7 @@
 import numpy as np
 from onnx_ir import DataType, Value
 
-from distinfer.models.paddle.lowering import Op, lowering
+from distinfer.models.paddle.lowering import Op, Results, lowering
 from distinfer.models.paddle.sequences import Sequences
 from distinfer.models.paddle.writer import Writer
 
@@ -16,12 +16,17 @@ def _fill_value(g: Writer, op: Op, dtype: DataType) -> Value:
     return g.constant(int(text) if text.lstrip("-").isdigit() and dtype.is_integer() else float(text), dtype)
 
 
-@lowering("fill_constant full full_with_tensor", "ValueTensor ShapeTensor -> Out")
+@lowering("fill_constant full_with_tensor", "ValueTensor ShapeTensor -> Out")
 def fill(g: Writer, op: Op) -> Value:
     value = _fill_value(g, op, op.dtype("dtype", DataType.FLOAT))
     shape = op.vector("ShapeTensor ShapeTensorList shape", [])
     # A placeholder for what a loop or branch will write may have free sizes.
     return g.expand(value, shape if g.known(shape) is None else g("Max", shape, 0))
+
+
+@lowering("full", "Target -> Out", inert="Target")
+def full(g: Writer, op: Op) -> Results:
+    return fill.lower(g, op)
 
 
 @lowering("empty", "ShapeTensor -> Out")

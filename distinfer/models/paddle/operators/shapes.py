@@ -13,6 +13,19 @@ def assign(g: Writer, op: Op) -> Value:
     return op.input()
 
 
+_PRINTING = " ".join(
+    [
+        "first_n message summarize print_phase is_forward",
+        *(f"print_tensor_{x}" for x in ("name", "type", "shape", "layout", "lod")),
+    ]
+)
+
+
+@lowering("print", "In -> Out", inert=_PRINTING)
+def silent_print(g: Writer, op: Op) -> Value:
+    return op.input("In")
+
+
 @lowering("assign_out", "X Target -> Out", inert="Target")
 def overwrite(g: Writer, op: Op) -> Value:
     return op.input()
