@@ -14,7 +14,7 @@ def batches(monkeypatch):
     """The inputs of each batch that scores the job's rows, as opposed to its sample."""
     seen, run, start = [], Predictor.run, Worker.start
 
-    def spy(self, inputs, outputs=None, plain=False):
+    def spy(self, inputs, outputs=None, plain=False, **options):
         seen.append(inputs)
         return run(self, inputs, outputs)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from distinfer.job import feed, fetch, model, schema, storage
+from distinfer.job import feed, fetch, model, schema, settings, storage
 from distinfer.job.section import Section
 
 ROOT = Path(__file__).parents[1]
@@ -42,7 +42,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_key_is_in_the_manual():
-    modules = (schema, model, storage, feed, fetch)
+    modules = (schema, settings, model, storage, feed, fetch)
     sections = {kind for module in modules for kind in vars(module).values() if isinstance(kind, type)}
     keys = {key for kind in sections if issubclass(kind, Section) for key in kind.model_fields}
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", "".join(page.read_text() for page in PAGES)))))

@@ -1,4 +1,5 @@
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,9 +7,9 @@ import pytest
 from distinfer.analysis.observer import Example
 from distinfer.analysis.passes import Analysis
 from distinfer.analysis.shape_ranges import Envelope, Workload
-from distinfer.backends.onnxruntime import OnnxRuntime
+from distinfer.backends.onnxruntime import OnnxRuntime, Setup
 from distinfer.cache import Cache
-from distinfer.job.schema import Partitioning
+from distinfer.job.settings import Partitioning
 from distinfer.models.onnx_file import load_onnx
 from distinfer.program.edits import Edits, Tail
 from distinfer.program.schedule import schedule
@@ -59,7 +60,7 @@ class Device:
 
 def analyse(path, outputs, device, **options):
     cache = Cache()
-    cpu, row = OnnxRuntime(cache, 1), {name: array[0] for name, array in random_inputs(1).items()}
+    cpu, row = OnnxRuntime(cache, Setup()), {name: array[0] for name, array in random_inputs(1).items()}
     envelope = Envelope(Example(row, 1), Example(row, 4), Example(row, 16))
     edits = Edits(tuple(Tail(name, name) for name in outputs))
     analysis = Analysis(
@@ -70,12 +71,12 @@ def analyse(path, outputs, device, **options):
         cache,
         partitioning=Partitioning(**options),
     )
-    return analysis.plan([load_onnx(path)[0]]).ranks[0]
+    return analysis.plan([load_onnx(Path(path))[0]]).ranks[0]
 
 
 def execute(plan, device, inputs):
     def kernel(partition):
-        run = OnnxRuntime(Cache(), 1).load(partition).run
+        run = OnnxRuntime(Cache(), Setup()).load(partition).run
 
         def on_device(arrays):
             for name, array in zip(partition.inputs, device.download(arrays), strict=True):

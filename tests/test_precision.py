@@ -244,8 +244,8 @@ def drifting(monkeypatch):
     """The fast model turns wrong once the job has begun, and every batch is spot-checked."""
     run = Predictor.run
 
-    def drift(self, inputs, outputs=None, plain=False):
-        found = run(self, inputs, outputs, plain)
+    def drift(self, inputs, outputs=None, plain=False, **options):
+        found = run(self, inputs, outputs, plain, **options)
         is_late = not plain and self.plan != self.plan.plain() and (inputs["x"] == ROWS[1400]).all(axis=1).any()
         return {name: array * 1.2 if is_late else array for name, array in found.items()}
 

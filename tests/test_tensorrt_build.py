@@ -8,7 +8,7 @@ import pytest
 
 import distinfer
 from distinfer.cache import Cache
-from distinfer.job.schema import TensorRT
+from distinfer.job.settings import TensorRT
 from tests.support import data, models
 from tests.support.jobs import EMBED
 from tests.test_gpu import DET_IN_THE_MIDDLE, lists_of

@@ -30,6 +30,24 @@ class Example:
     def batch(self, rows: int) -> Arrays:
         return {name: np.repeat(array[np.newaxis], rows, axis=0) for name, array in self.row.items()}
 
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: (self.rows, *array.shape) for name, array in self.row.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Batch(Example):
+    """A batch as it is given, whose inputs need share no axis. `row` holds all of it."""
+
+    rows: int = 0
+
+    def batch(self, rows: int) -> Arrays:
+        return self.row
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: array.shape for name, array in self.row.items()}
+
 
 @dataclass(frozen=True)
 class Seen:

@@ -12,11 +12,11 @@ from distinfer.analysis.alarms import alarm_of
 from distinfer.analysis.grouping import Group, group_nodes
 from distinfer.analysis.observer import Observer
 from distinfer.analysis.rank_work import RankWork
-from distinfer.analysis.running import run_passes
+from distinfer.analysis.running import PassRunner
 from distinfer.analysis.shape_ranges import Envelope, profile_of
 from distinfer.analysis.simplify import remove_unused
 from distinfer.cache import Cache
-from distinfer.job.schema import Partitioning
+from distinfer.job.settings import Partitioning
 from distinfer.program.graph import Program, extract, name_of, reads, save, weight_bytes
 from distinfer.program.lowering import Lowering
 from distinfer.program.plan import Collective, Partition, RankPlan
@@ -40,6 +40,7 @@ class Partitioner:
     observer: Observer
     envelopes: Sequence[Envelope]
     cache: Cache
+    run_passes: PassRunner
     lowering: Lowering
     changes: Counter[str] = field(default_factory=Counter)  # by the backends' own passes
     notes: list[str] = field(default_factory=list)
@@ -111,7 +112,7 @@ class Partitioner:
         plain = self.cache.add(partial(save, part))
         # What a better backend leaves to the last resort runs there in fp32.
         lowering = self.lowering if group.backend < max(1, len(self.backends) - 1) else Lowering()
-        own_changes = run_passes(part, backend.passes(lowering))
+        own_changes = self.run_passes(part, backend.passes(lowering))
         changes.update(own_changes)
         if is_lowered := any(own_changes.values()):
             remove_unused(part)

@@ -13,12 +13,13 @@ from distinfer.analysis.observer import Arrays, Evaluate, Observer
 from distinfer.analysis.partitioner import Partitioner, nodes_touching
 from distinfer.analysis.pipeline import Cutter
 from distinfer.analysis.rank_work import RankWork, as_given, in_stages
-from distinfer.analysis.running import run_passes
+from distinfer.analysis.running import PassRunner
 from distinfer.analysis.shape_ranges import Workload, input_profile
 from distinfer.analysis.simplify import place_weights, remove_unused, simplify
 from distinfer.cache import Cache
 from distinfer.errors import Refused, byte_size
-from distinfer.job.schema import Partitioning
+from distinfer.job.settings import Partitioning
+from distinfer.models.paddle.folding import fold_scales
 from distinfer.program.edits import Edits
 from distinfer.program.graph import Program, values_by_name
 from distinfer.program.inference import infer_shapes
@@ -32,11 +33,12 @@ from distinfer.program.topology import Topology
 class Analysis:
     """`memory` is the limit for a rank. Without one, activations are only estimated where `measure` asks for it."""
 
-    edits: Edits
+    edits: Edits | None  # without any, the program keeps its inputs and outputs
     backends: Sequence[Support]
     workload: Workload
     evaluate: Evaluate
     cache: Cache
+    run_passes: PassRunner = field(default_factory=PassRunner)
     lowering: Lowering = field(default_factory=Lowering)
     partitioning: Partitioning = field(default_factory=Partitioning)
     excluded_nodes: Sequence[str] = ()
@@ -45,19 +47,26 @@ class Analysis:
     memory: float = math.inf
     measure: bool = False
 
-    def passes(self, edits: Edits, ready_made: bool) -> dict[str, Pass]:
+    def _passes(self, edits: Edits | None, ready_made: bool) -> dict[str, Pass]:
         # The job's steps come first, because they may fetch a tensor that simplifying would remove.
-        passes: dict[str, Pass] = {"add job steps": lambda program: add_job_steps(program, edits)}
+        passes: dict[str, Pass] = {"add job steps": lambda program: add_job_steps(program, edits)} if edits else {}
+        passes |= {**self.run_passes.added, "remove unused": remove_unused}
         # Simplifying would merge two receives that look alike.
-        passes |= {"remove unused": remove_unused} if ready_made else {"simplify": simplify}
-        return passes | {"infer shapes": infer_shapes, "place weights": place_weights}
+        passes |= {} if ready_made else {"simplify": simplify}
+        return passes | {"infer shapes": infer_shapes, "fold scales": fold_scales, "place weights": place_weights}
+
+    def prepared(self, loaded: Program) -> Program:
+        """A copy as partitioning would get it, for measuring."""
+        quietly = replace(self.run_passes, options=self.run_passes.options.model_copy(update={"dump": None}))
+        quietly(program := loaded.clone(), self._passes(self.edits, False))
+        return program
 
     def plan(self, loaded: Sequence[Program]) -> Plan:
         """`loaded` is the model, or its ready-made program for each rank."""
         ready_made, changes, notes = len(loaded) > 1, Counter[str](), list[str]()
         programs = [program.clone() for program in loaded]
-        for program, edits in zip(programs, share_out(self.edits, programs), strict=True):
-            changes.update(run_passes(program, self.passes(edits, ready_made)))
+        for program, edits in zip(programs, share_out(self.edits, programs) if self.edits else [None], strict=True):
+            changes.update(self.run_passes(program, self._passes(edits, ready_made)))
         if ready_made:
             observer = self._observer(programs, self.topology)
             work = as_given(programs)
@@ -70,7 +79,16 @@ class Analysis:
         excluded = frozenset(self.excluded_nodes).union(*(nodes_touching(program, tensors) for program in loaded))
         envelopes = self.workload.envelopes
         partition = Partitioner(
-            self.backends, self.partitioning, excluded, observer, envelopes, self.cache, self.lowering, changes, notes
+            self.backends,
+            self.partitioning,
+            excluded,
+            observer,
+            envelopes,
+            self.cache,
+            self.run_passes,
+            self.lowering,
+            changes,
+            notes,
         )
         ranks = [replace(partition(own), activation_bytes=self._activations(own, observer)) for own in work]
         changes["partition"] = sum(len(rank.partitions) for rank in ranks)

@@ -1,11 +1,16 @@
 """The ranges of shapes that tensors take over the batches that will come."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import mode
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from distinfer.analysis.observer import Example, Observer
+from distinfer.analysis.observer import Arrays, Batch, Example, Observer
+from distinfer.errors import Refused, suggest
 from distinfer.program.graph import name_of
 from distinfer.program.plan import Profile, Range, Shape, TensorRange
 
@@ -32,10 +37,42 @@ class Workload:
     largest: Example
 
 
+def envelope_of(ranges: Profile, batch: Arrays) -> Envelope:
+    """From ranges that the user gives, and values that the model is known to take. Inner ranges follow from these."""
+    if ranges.keys().isdisjoint(batch):
+        raise Refused(f"no input of the model has a range; {suggest(next(iter(ranges)), batch)}", ("shapes",))
+    for name in ranges.keys() & batch.keys():
+        if len(ranges[name].shape.low) != batch[name].ndim:
+            raise Refused(f"'{name}' has {batch[name].ndim} axes, not {len(ranges[name].shape.low)}", ("shapes", name))
+
+    def corner(pick: str) -> Batch:
+        shapes = {name: getattr(ranges[name].shape, pick) for name in ranges.keys() & batch.keys()}
+        return Batch({name: np.resize(array, shapes.get(name, array.shape)) for name, array in batch.items()})
+
+    return Envelope(corner("low"), corner("typical"), corner("high"))
+
+
+def ranges_seen(runs: Iterable[Arrays]) -> Profile:
+    """As Paddle has it: each axis on its own, with its commonest size, and the values of short integer tensors."""
+    shapes, values = defaultdict[str, list[Shape]](list), defaultdict[str, list[Shape]](list)
+    for name, array in (pair for tensors in runs for pair in tensors.items() if isinstance(pair[1], np.ndarray)):
+        shapes[name].append(array.shape)
+        if array.dtype.kind == "i" and array.ndim <= 1 and 0 < array.size < 8 and np.abs(array).max() < 2**31:
+            values[name].append(tuple(array.ravel().tolist()))
+
+    picks: tuple[Any, ...] = (min, mode, max)
+
+    def over(seen: list[Shape]) -> Range | None:
+        if len(set(map(len, seen))) != 1:
+            return None
+        return Range(*(tuple(map(pick, zip(*seen, strict=True))) for pick in picks))
+
+    return {name: TensorRange(own, over(values[name])) for name, seen in shapes.items() if (own := over(seen))}
+
+
 def input_profile(envelope: Envelope) -> Profile:
     return {
-        name: TensorRange(_range([(corner.rows, *corner.row[name].shape) for corner in envelope.corners]))
-        for name in envelope.low.row
+        name: TensorRange(_range([corner.shapes[name] for corner in envelope.corners])) for name in envelope.low.row
     }
 
 

@@ -12,7 +12,8 @@ def widen(program: Program) -> None:
     for graph in program.graphs():
         for value in (*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)):
             if value.dtype == _NARROW:
-                value.dtype, value.const_value = _FLOAT, value.const_value and _widened(value.const_value)
+                value.type = ir.TensorType(_FLOAT)  # a new one, since a clone shares its types
+                value.const_value = None if value.const_value is None else _widened(value.const_value)
         for node in graph:
             for name, attribute in list(node.attributes.items()):
                 if name in ("to", "dtype", "output_dtype") and attribute.value == int(_NARROW):

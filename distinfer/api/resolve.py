@@ -18,7 +18,9 @@ from distinfer.data.output.folder import OutputFolder
 from distinfer.data.output.state import StoredShard
 from distinfer.data.output.writers import require_writable
 from distinfer.data.shards import default_shard_rows
+from distinfer.data.steps import Step
 from distinfer.errors import Refused, suggest
+from distinfer.fleet.extensions import find_extensions
 from distinfer.fleet.order import Kept, WorkOrder
 from distinfer.fleet.reach import Storage
 from distinfer.job.schema import Job, Parallel
@@ -42,6 +44,7 @@ class Resolved:
     backlog: Backlog
     notes: tuple[str, ...]
     kept: Kept | None
+    extensions: dict[str, Step]
 
     def shard_rows(self, on_gpu: bool) -> int:
         if self.job.shard:
@@ -54,7 +57,9 @@ class Resolved:
 
     def order(self, on_gpu: bool, storage: Storage) -> WorkOrder:
         files, size = self.model.files, self.model.signature.weight_bytes
-        return WorkOrder(distinfer.__version__, self.job, files, size, self.binding, self.topology, on_gpu, storage)
+        return WorkOrder(
+            distinfer.__version__, self.job, files, size, self.binding, self.topology, on_gpu, storage, self.extensions
+        )
 
     def split_as_needed(self, work: Callable[["Resolved"], T]) -> T:
         """Only a worker knows its device's memory. Where the model turns out too large, `work` starts over."""
@@ -75,7 +80,8 @@ def resolve(source: JobSource, dataset: Dataset, output: OutputFolder, overwrite
     model = locate_model(job.model, job.parallel.rings, revision)
     binding, topology = bind(job, source.folder, model, dataset), _topology(job.parallel, model)
     require_writable(dataset.schema(binding.keep), job.output)
-    current, stored, kept = fingerprint(job, model, binding), [], None
+    extensions = find_extensions(job, source.folder)
+    current, stored, kept = fingerprint(job, model, binding, extensions.values()), [], None
     # An output without a part has nothing to be mixed with.
     if state and output.failed:
         require_same(state.fingerprint, current)
@@ -84,7 +90,7 @@ def resolve(source: JobSource, dataset: Dataset, output: OutputFolder, overwrite
     backlog = Backlog(
         stored, output.failed.keys() - _to_retry(job, stored, output, dataset), dataset.files, job.input.missing
     )
-    return Resolved(job, model, dataset, binding, topology, current, backlog, tuple(dataset.notes), kept)
+    return Resolved(job, model, dataset, binding, topology, current, backlog, tuple(dataset.notes), kept, extensions)
 
 
 def _to_retry(job: Job, stored: list[StoredShard], output: OutputFolder, dataset: Dataset) -> set[str]:

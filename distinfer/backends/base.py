@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from distinfer.program.plan import Partition
@@ -25,11 +27,30 @@ class BackendRefusal(Exception):
         self.nodes = nodes
 
 
-class Loaded(Protocol):
-    artefacts: tuple[str, ...]  # cache entries that save another node the build
+@dataclass(frozen=True)
+class OperatorTime:
+    name: str
+    operator: str
+    seconds: float
 
+
+class Loaded(ABC):
+    artefacts: tuple[str, ...] = ()  # cache entries that save another node the build
+
+    @abstractmethod
     def open(self, stream: Stream | None) -> Kernel:
         """Kernels share the weights. Those on a GPU queue their work on `stream`."""
+
+    def shrink(self) -> None:  # noqa: B027
+        """Gives back what memory it holds beside the weights and the kernels' own."""
+
+    def time_operators(self, arrays: Sequence[Any], stream: Stream | None) -> list[OperatorTime]:
+        """In the order in which they run, where the backend tells."""
+        return []
+
+    def layers(self) -> Any:
+        """What a compiled form holds, where the backend tells."""
+        return None
 
 
 class Backend(Support, Protocol):

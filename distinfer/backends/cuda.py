@@ -30,6 +30,24 @@ def gpu_bytes() -> int:
     return int(cupy.cuda.runtime.getDeviceProperties(0)["totalGlobalMem"])
 
 
+def from_dlpack(given: Any) -> Any:
+    """It is ready for work on CuPy's current stream."""
+    return given if isinstance(given, cupy.ndarray) else cupy.from_dlpack(given)
+
+
+def free_unused() -> None:
+    cupy.get_default_memory_pool().free_all_blocks()
+    cupy.get_default_pinned_memory_pool().free_all_blocks()
+
+
+@dataclass(frozen=True)
+class _Handle:
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
 @dataclass(frozen=True)
 class RowsOnGpu:
     """Some rows of a finished array. They are picked only inside the stream that will use them."""
@@ -51,13 +69,18 @@ class Stream:
     Use it inside `with`: CuPy then pools memory by stream, and a freed buffer is reused only by later work on it.
     """
 
-    def __init__(self) -> None:
-        self._stream = cupy.cuda.Stream(non_blocking=True)
+    def __init__(self, callers: Any = None) -> None:
+        """`callers` is a stream to use in place of a new one: its handle, or an object with `__cuda_stream__`."""
+        if callers is None:
+            self._stream = cupy.cuda.Stream(non_blocking=True)
+        else:
+            self._stream = cupy.cuda.Stream.from_external(_Handle(callers) if isinstance(callers, int) else callers)
         self._in_flight: list[object] = []
         self._events: list[Any] = []
         self.handle: int = self._stream.ptr
 
     def __enter__(self) -> None:
+        self._outer = cupy.cuda.get_current_stream()
         self._stream.__enter__()
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
@@ -81,6 +104,7 @@ class Stream:
         """An input that is on the GPU already, as a dense array."""
         self.keep([given])
         if not isinstance(given, RowsOnGpu):
+            self._stream.wait_event(self._outer.record(cupy.cuda.Event(block=True, disable_timing=True)))
             return given if given.flags.c_contiguous else given.copy("C")
         if (np.diff(given.index) == 1).all():
             return given.array[given.index[0] : given.index[-1] + 1]

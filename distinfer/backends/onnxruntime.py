@@ -1,17 +1,23 @@
-"""ONNX Runtime on the CPU: the default there, the reference for checks, and the last resort for any operator."""
+"""ONNX Runtime: the default on a CPU, the reference for checks, the last resort, and the way to other accelerators."""
 
 from __future__ import annotations
 
+import json
+import math
+import tempfile
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as status
 
-from distinfer.backends.base import Kernel
+from distinfer.backends.base import Kernel, Loaded, OperatorTime
 from distinfer.cache import Cache
-from distinfer.errors import Refused, RowFault, one_line
+from distinfer.errors import Refused, RowFault, one_line, suggest
+from distinfer.job.settings import OnnxRuntimeOptions
 from distinfer.program.lowering import Lowering
 from distinfer.program.plan import GRAPH_FILE, LAST_RESORT, Partition
 from distinfer.program.support import Pass
@@ -20,44 +26,77 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
     from distinfer.backends.cuda import Stream
+    from distinfer.backends.custom import Operators
 
 _RUN_ERRORS = (status.Fail, status.InvalidArgument, status.RuntimeException)
 _LOAD_ERRORS = (*_RUN_ERRORS, status.InvalidGraph, status.InvalidProtobuf, status.NotImplemented)
 _OUT_OF_MEMORY = ("Failed to allocate memory", "bad_alloc")
 _FATAL_ONLY = 4
+_LEVELS = ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_ALL")
+_CPU = "CPUExecutionProvider"
+_RACE_AFTER = 20  # times as long as loading took
+_RACE_RUNS, _RACE_GAIN = 5, 1.15
+_LARGEST_RACED = 256 << 20
 
 
-class Session:
+@dataclass(frozen=True)
+class Setup:
+    """At `level` 0 nothing is rewritten, and weights stay mapped from their file, so they need not fit in memory."""
+
+    threads: int = 1
+    level: int = 2
+    options: OnnxRuntimeOptions = field(default_factory=OnnxRuntimeOptions)
+    uses_providers: bool = False
+    has_cores_to_spare: bool = False
+
+
+def _open(graph: Path, setup: Setup, side_by_side: bool = False, profile: Path | None = None) -> Any:
+    options, wishes = onnxruntime.SessionOptions(), setup.options
+    options.intra_op_num_threads = options.inter_op_num_threads = setup.threads
+    options.log_severity_level = _FATAL_ONLY
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, _LEVELS[setup.level])
+    # Idle threads that spin would take cores from reading and tokenising.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Without VNNI, its quickest integer products saturate.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    options.add_session_config_entry("session.disable_prepacking", str(int(not setup.level)))
+    if side_by_side:
+        options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
+        options.intra_op_num_threads = max(1, setup.threads // 2)
+    if profile:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
+    named = {name: own for name, own in wishes.providers.items() if setup.uses_providers}
+    try:
+        for library in wishes.libraries:
+            options.register_custom_ops_library(library)
+        providers = [*named.items(), *[(_CPU, dict[str, str]())] * (_CPU not in named)]
+        session = onnxruntime.InferenceSession(graph, options, providers, disabled_optimizers=set(wishes.disable))
+    except _LOAD_ERRORS as error:
+        cause = _cause(error).replace(f"Load model from {graph} failed:", "")
+        raise Refused(f"ONNX Runtime cannot load the graph: {cause}", ("model",)) from None
+    if absent := named.keys() - set(session.get_providers()):  # it would go on without them
+        raise Refused(f"'{min(absent)}' does not start on this machine", ("onnxruntime", "providers"))
+    session.disable_fallback()
+    return session
+
+
+class Session(Loaded):
     """One saved graph. Several threads may run it at once."""
 
-    artefacts: tuple[str, ...] = ()
-
-    def __init__(self, graph: Path, threads: int, optimise: bool = True) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.log_severity_level = _FATAL_ONLY
-        # Idle threads that spin would take cores from reading and tokenising.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        # Without VNNI, its quickest integer products saturate.
-        options.add_session_config_entry("session.x64quantprecision", "1")
-        if not optimise:
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-            # Weights then stay mapped from their file, so a model need not fit in memory to be checked.
-            options.add_session_config_entry("session.disable_prepacking", "1")
-        try:
-            self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-        except _LOAD_ERRORS as error:
-            cause = _cause(error).replace(f"Load model from {graph} failed:", "")
-            raise Refused(f"ONNX Runtime cannot load the graph: {cause}", ("model",)) from None
+    def __init__(self, graph: Path, setup: Setup, may_race: bool = False) -> None:
+        started, self._graph, self._setup = time.perf_counter(), graph, setup
+        self.side_by_side = setup.options.branches is True and setup.level > 0
+        self._session = _open(graph, setup, self.side_by_side)
         self._inputs = [value.name for value in self._session.get_inputs()]
         self._outputs = [value.name for value in self._session.get_outputs()]
+        self._until_race = _RACE_AFTER * (time.perf_counter() - started) if may_race else math.inf
 
     def open(self, stream: Stream | None) -> Kernel:
-        return self.run
+        return self.run if self._until_race == math.inf else self._run_until_race
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, inputs: Sequence[Any], session: Any = None) -> list[Any]:
         try:
-            return list(self._session.run(self._outputs, dict(zip(self._inputs, inputs, strict=True))))
+            return (session or self._session).run(self._outputs, dict(zip(self._inputs, inputs, strict=True)))  # type: ignore[no-any-return]
         except _RUN_ERRORS as error:
             if any(sign in str(error) for sign in _OUT_OF_MEMORY):
                 raise MemoryError(_cause(error)) from None
@@ -66,22 +105,69 @@ class Session:
     def run_named(self, inputs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self._outputs, self.run([inputs[name] for name in self._inputs]), strict=True))
 
+    def _run_until_race(self, inputs: Sequence[Any]) -> list[Any]:
+        """Once it has been in use for long, it tries whether independent branches are faster side by side."""
+        started = time.perf_counter()
+        outputs = self.run(inputs)
+        self._until_race -= time.perf_counter() - started
+        if self._until_race < 0:
+            self._until_race, rival = math.inf, _open(self._graph, self._setup, side_by_side=True)
+            pairs = [(self._seconds(inputs, None), self._seconds(inputs, rival)) for _ in range(_RACE_RUNS)]
+            if min(own for own, _ in pairs) > _RACE_GAIN * min(other for _, other in pairs):
+                self._session, self.side_by_side = rival, True
+        return outputs
+
+    def _seconds(self, inputs: Sequence[Any], session: Any) -> float:
+        started = time.perf_counter()
+        self.run(inputs, session)
+        return time.perf_counter() - started
+
+    def shrink(self) -> None:
+        """Only a new session gives all of the arena back."""
+        self._session = _open(self._graph, self._setup, self.side_by_side)
+
+    def time_operators(self, arrays: Sequence[Any], stream: Stream | None) -> list[OperatorTime]:
+        with tempfile.TemporaryDirectory() as folder:
+            session = _open(self._graph, self._setup, profile=Path(folder, "profile"))
+            for _ in range(2):
+                self.run(arrays, session)
+            events = json.loads(Path(session.end_profiling()).read_bytes())
+        began = [event["ts"] for event in events if event["name"] == "model_run"][-1]
+        return [
+            OperatorTime(event["name"].removesuffix("_kernel_time"), event["args"]["op_name"], event["dur"] / 1e6)
+            for event in events
+            if event["name"].endswith("_kernel_time") and event["ts"] >= began
+        ]
+
+
+class _WithOperators(Loaded):
+    def __init__(self, run: Callable[[dict[str, Any]], dict[str, Any]], partition: Partition) -> None:
+        self._run, self._partition = run, partition
+
+    def open(self, stream: Stream | None) -> Kernel:
+        return lambda arrays: list(self._run(dict(zip(self._partition.inputs, arrays, strict=True))).values())
+
 
 def _cause(error: Exception) -> str:
     return one_line(str(error).split(" : ", 3)[-1])
 
 
 class OnnxRuntime:
-    name = LAST_RESORT
-    on_gpu = False
+    on_gpu = False  # other providers copy to and from their device themselves
     needs_shapes = False
 
-    def __init__(self, cache: Cache, threads: int, maps_weights: bool = False) -> None:
-        self._cache, self._threads, self._maps_weights = cache, threads, maps_weights
+    def __init__(self, cache: Cache, setup: Setup, operators: Operators | None = None) -> None:
+        self._cache, self._setup, self._operators = cache, setup, operators or {}
+        self.name = "providers" if setup.uses_providers else LAST_RESORT
+        known = onnxruntime.get_available_providers()
+        for name in setup.options.providers if setup.uses_providers else ():
+            if name not in known:
+                cause = f"this build of ONNX Runtime has no '{name}'; {suggest(name, known)}"
+                raise Refused(cause, ("onnxruntime", "providers"))
 
     @property
     def identity(self) -> str:
-        return f"onnxruntime {onnxruntime.__version__}"
+        return f"{self.name} {onnxruntime.__version__}, {self._setup.options.model_dump_json()}"
 
     def accepts(self, node: ir.Node) -> bool:
         return True
@@ -95,12 +181,24 @@ class OnnxRuntime:
     def refusals(self, partition: Partition) -> dict[str, str]:
         return {}
 
-    def load(self, partition: Partition) -> Session:
-        return Session(self._cache.require(partition.form) / GRAPH_FILE, self._threads, not self._maps_weights)
+    def load(self, partition: Partition) -> Loaded:
+        graph, setup = self._cache.require(partition.form) / GRAPH_FILE, self._setup
+        if any(name.rpartition(".")[2] in partition.operators for name in self._operators):
+            import onnx_ir as ir
+
+            return _WithOperators(self._opened(ir.load(graph), setup), partition)
+        is_open = setup.options.branches is None and setup.has_cores_to_spare and not setup.uses_providers
+        return Session(graph, setup, is_open and setup.level > 0 and partition.weight_bytes <= _LARGEST_RACED)
 
     def evaluate(self, program: ir.Model) -> Callable[[dict[str, Any]], dict[str, Any]]:
         """The program as it stands, with none of ONNX Runtime's own rewriting."""
+        return self._opened(program, replace(self._setup, level=0))
+
+    def _opened(self, program: ir.Model, setup: Setup) -> Callable[[dict[str, Any]], dict[str, Any]]:
+        from distinfer.backends.custom import Pieces, is_custom
         from distinfer.program.graph import save
 
+        if any(is_custom(node, self._operators) for node in program.graph):
+            return Pieces(program, self._operators, lambda piece: self._opened(piece, setup))
         with self._cache.scratch() as folder:
-            return Session(save(program, folder), self._threads, optimise=False).run_named
+            return Session(save(program, folder), setup).run_named

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from distinfer.backends import devices
-from distinfer.backends.base import BackendRefusal, Kernel
+from distinfer.backends.base import BackendRefusal, Kernel, Loaded, OperatorTime
 from distinfer.cache import Cache
 from distinfer.errors import RowFault, one_line
 from distinfer.program.lowering import Lowering
@@ -76,22 +77,33 @@ class OpenVino:
             "ENABLE_CPU_PINNING": False,
         }
         try:
-            model = _core().read_model(self._cache.require(partition.form) / GRAPH_FILE)
-            if (len(model.inputs), len(model.outputs)) != (len(partition.inputs), len(partition.results)):
-                raise BackendRefusal("it reads the graph with other inputs or outputs")
-            return _Compiled(_core().compile_model(model, "CPU", settings))
+            found = _Compiled(self._cache.require(partition.form) / GRAPH_FILE, settings)
         except RuntimeError as error:
             raise BackendRefusal(_cause(error)) from None
+        if (len(found.model.inputs), len(found.model.outputs)) != (len(partition.inputs), len(partition.results)):
+            raise BackendRefusal("it reads the graph with other inputs or outputs")
+        return found
 
 
-class _Compiled:
-    artefacts: tuple[str, ...] = ()
+class _Compiled(Loaded):
+    def __init__(self, graph: Path, settings: dict[str, Any]) -> None:
+        self._graph, self._settings = graph, settings
+        self.model = _core().compile_model(_core().read_model(graph), "CPU", settings)
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def shrink(self) -> None:
+        self.model.release_memory()
+
+    def time_operators(self, arrays: Sequence[Any], stream: Stream | None) -> list[OperatorTime]:
+        request = _Compiled(self._graph, self._settings | {"PERF_COUNT": True}).model.create_infer_request()
+        for _ in range(2):
+            request.infer(list(arrays))
+        found = (
+            OperatorTime(own.node_name, own.node_type, own.real_time.total_seconds()) for own in request.profiling_info
+        )
+        return [own for own in found if own.seconds]
 
     def open(self, stream: Stream | None) -> Kernel:
-        request = self._model.create_infer_request()
+        request = self.model.create_infer_request()
 
         def run(arrays: Sequence[Any]) -> list[Any]:
             try:

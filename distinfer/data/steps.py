@@ -48,9 +48,9 @@ class Step:
         with _importable(path.parents[len(Path(name).parts) - 1], packages):
             function = self._load()
 
-            def call(*arguments: Any) -> Any:
+            def call(*arguments: Any, **keywords: Any) -> Any:
                 try:
-                    return function(*arguments)
+                    return function(*arguments, **keywords)
                 except (Exception, SystemExit) as error:
                     message = f"{self.name} raised {_described(error)}"
                     raise (RowFault(message) if _may_be_the_rows(error) else JobFailed(message, self.at)) from None

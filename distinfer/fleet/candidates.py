@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from distinfer.errors import Refused
 from distinfer.fleet.order import Host, Kept
-from distinfer.job.schema import Job
+from distinfer.job.settings import BACKENDS, Settings
 from distinfer.runtime.variant import Variant
 
 GPU_EXTRA = "install distinfer with its 'gpu' extra ('gpu-cuda12' for CUDA 12, 'rtx' for TensorRT-RTX)"
@@ -19,7 +19,7 @@ class Candidate:
     is_fallback: bool = True  # tried while none has
 
 
-def candidates(job: Job, host: Host, on_gpu: bool, kept: Kept | None = None) -> list[Candidate]:
+def candidates(job: Settings, host: Host, on_gpu: bool, kept: Kept | None = None) -> list[Candidate]:
     found = _on_gpu(job, host) if on_gpu else _on_cpu(job, host)
     if kept is None:
         return found
@@ -32,7 +32,7 @@ def candidates(job: Job, host: Host, on_gpu: bool, kept: Kept | None = None) -> 
     return found if job.precision == "fp32" else [Candidate(variant, is_rival=False) for variant in chosen]
 
 
-def _backends(job: Job, host: Host) -> list[str]:
+def _backends(job: Settings, host: Host) -> list[str]:
     if job.backend == "auto":
         return list(host.backends)
     if job.backend not in host.backends:
@@ -41,7 +41,7 @@ def _backends(job: Job, host: Host) -> list[str]:
     return [job.backend]
 
 
-def _on_gpu(job: Job, host: Host) -> list[Candidate]:
+def _on_gpu(job: Settings, host: Host) -> list[Candidate]:
     exact, backends = job.tensorrt.model_copy(update={"tf32": False}), _backends(job, host)
 
     def of(precision: str, is_rival: bool = True, is_fallback: bool = True) -> list[Candidate]:
@@ -65,9 +65,11 @@ def _on_gpu(job: Job, host: Host) -> list[Candidate]:
     return [*of(job.precision), *last]
 
 
-def _on_cpu(job: Job, host: Host) -> list[Candidate]:
-    if job.backend == "native":  # which computes every precision, and none quickly
-        return [Candidate(Variant("native", precision=job.precision.replace("auto", "fp32")))]
+def _on_cpu(job: Settings, host: Host) -> list[Candidate]:
+    # Native computes every precision here, and none quickly. Of the others we know nothing.
+    if job.backend == "native" or job.backend not in BACKENDS or job.onnxruntime.providers:
+        name = "providers" if job.onnxruntime.providers else job.backend
+        return [Candidate(Variant(name, precision=job.precision.replace("auto", "fp32")))]
     backends = [backend for backend in _backends(job, host) if backend in _PRECISIONS_ON_A_CPU]
 
     def of(precision: str) -> list[Variant]:

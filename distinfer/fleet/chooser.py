@@ -8,7 +8,7 @@ from distinfer.analysis.pipeline import NeedsStages
 from distinfer.errors import DistinferError, JobFailed, Refused
 from distinfer.fleet.candidates import Candidate
 from distinfer.fleet.order import Tried, Verdict
-from distinfer.job.schema import Job
+from distinfer.job.settings import Settings
 from distinfer.runtime.variant import Variant
 
 # Of the job's time, for trying rivals. Another precision may gain much, and another backend seldom does.
@@ -24,7 +24,7 @@ class Choice:
     notes: tuple[str, ...]
 
 
-def choose(job: Job, rows: int, candidates: Sequence[Candidate], judge: Callable[[Variant], Verdict]) -> Choice:
+def choose(job: Settings, rows: int, candidates: Sequence[Candidate], judge: Callable[[Variant], Verdict]) -> Choice:
     """`judge` builds, checks and times a variant, or remembers having done so. It raises for one that cannot run."""
     waiting, tried, notes = deque(candidates), list[Tried](), list[str]()
     best: tuple[Variant, Verdict] | None = None

@@ -31,7 +31,7 @@ def open_launcher(job: Job, topology: Topology, storage: Storage, notes: list[st
         return
 
     plan_only = storage.staging is None
-    here = Node("here", devices.count_cores(), _usable_gpus(job, topology, notes, plan_only))
+    here = Node("here", devices.count_cores(), usable_gpus(job, topology, notes, plan_only))
     demand = Demand(topology, here.gpus > 0, job.parallel.replicas, job.parallel.share_gpu)
     demand.require_fit([here])
     slots = demand.slots([here])
@@ -70,7 +70,7 @@ def _is_connected() -> bool:
     return ray_session.is_connected()
 
 
-def _usable_gpus(job: Job, topology: Topology, notes: list[str], plan_only: bool) -> int:
+def usable_gpus(job: Job, topology: Topology, notes: list[str], plan_only: bool) -> int:
     gpus = 0 if job.wanted_device == "cpu" else devices.count_gpus()
     if job.wanted_device == "auto" and gpus and (missing := devices.missing_gpu_libraries()):
         notes.append(f"running on the CPU, since {' and '.join(missing)} cannot be found; to use the GPU, {GPU_EXTRA}")

@@ -10,8 +10,9 @@ import numpy as np
 
 from distinfer.analysis.calibration import calibrate, find_sensitive
 from distinfer.analysis.job_steps import add_job_steps
+from distinfer.analysis.observer import Example
 from distinfer.analysis.passes import Analysis
-from distinfer.analysis.running import run_passes
+from distinfer.analysis.shape_ranges import Envelope, Workload, envelope_of
 from distinfer.analysis.simplify import remove_unused
 from distinfer.cache import digest
 from distinfer.data.binding import MOST_DEFAULT_ROW_BYTES
@@ -19,16 +20,18 @@ from distinfer.data.sampling import Drawn
 from distinfer.errors import Refused, RowFault, byte_size
 from distinfer.fleet.memo import remembered
 from distinfer.fleet.order import Draft, WorkOrder
-from distinfer.job.schema import FP32_TOLERANCE, LOW_PRECISION_TOLERANCE
+from distinfer.job.settings import FP32_TOLERANCE, LOW_PRECISION_TOLERANCE
 from distinfer.models.locate import load_programs
+from distinfer.models.shape_ranges import given_ranges
 from distinfer.program.graph import Program, has_low_precision
 from distinfer.program.lowering import QUANTISED, Lowering, Ranges
-from distinfer.program.plan import Plan
+from distinfer.program.plan import Plan, Profile, Range, TensorRange
 from distinfer.runtime import sizing
 from distinfer.runtime.batch_scorer import Safeguards
 from distinfer.runtime.check import rms_norm
 from distinfer.runtime.guards import input_limits
 from distinfer.runtime.machine import Machine
+from distinfer.runtime.planning import analysis_for
 from distinfer.runtime.reference import Reference
 from distinfer.runtime.rows import Array, RowSet
 from distinfer.runtime.variant import Variant
@@ -89,7 +92,11 @@ class Drafter:
             "draft",
             [self._job_key, self._order.plan_only, str(variant), variant.excluded_nodes, variant.ranges],
             [backend.identity for backend in self._machine.backends(variant)],
-            job.model_dump(mode="json", include={"precision", "low_precision", "batch", "partition"}),
+            job.model_dump(mode="json", include={"precision", "low_precision", "batch", "partition", "passes"}),
+            [
+                repr(given_ranges(job.shapes)),
+                [(name, step.name, step.files.key) for name, step in self._order.extensions.items()],
+            ],
             [asdict(self._order.topology), job.parallel.cuts, self._memory],
             [job.fetch is None, binding.tolerances, binding.longest_text, binding.has_python, binding.masks],
         )
@@ -99,6 +106,8 @@ class Drafter:
             return all(cache.get(entry) for partition in draft.plan.partitions for entry in partition.entries)
 
         cache, key = self._machine.cache, self.key(variant)
+        if self._order.job.passes.dump:
+            return self._draft(key, variant)
         return remembered(cache, key, Draft, lambda: self._draft(key, variant), is_whole)
 
     def _draft(self, key: str, variant: Variant) -> Draft:
@@ -109,16 +118,14 @@ class Drafter:
         rules = sizing.batch_rules(job.batch, reference, sequences, self._order.weight_bytes, variant.on_gpu, ranks)
         if variant.on_gpu and variant.backend == "native":
             rules = replace(rules, buckets=sizing.buckets(reference, binding.longest_text))
-        # OpenVINO chooses its operators for bf16 itself, so those that are denied are kept from it.
-        denied = job.low_precision.deny if (variant.backend, variant.precision) == ("openvino", "bf16") else ()
-        analysis = Analysis(
-            edits=binding.edits,
-            backends=self._machine.backends(variant),
-            workload=sizing.workload(reference, rules, binding.longest_text),
-            evaluate=self._machine.cpu_backend().evaluate,
-            cache=self._machine.cache,
-            partitioning=job.partition.model_copy(update={"exclude_ops": (*job.partition.exclude_ops, *denied)}),
-            excluded_nodes=variant.excluded_nodes,
+        workload = sizing.workload(reference, rules, binding.longest_text)
+        if ranges := given_ranges(job.shapes):
+            workload = replace(workload, envelopes=[self._envelope(ranges, workload)])
+        analysis = analysis_for(
+            self._machine,
+            variant,
+            binding.edits,
+            workload,
             topology=self._order.topology,
             cuts=job.parallel.cuts,
             memory=self._memory,
@@ -135,14 +142,22 @@ class Drafter:
             key, variant, plan, rules, reference.layouts, window_rows, rows, safeguards, lowering.ranges or None
         )
 
-    def _lowering(self, variant: Variant, analysis: Analysis) -> Lowering:
-        def prepared() -> Program:
-            program = self._programs[0].clone()
-            run_passes(program, analysis.passes(self._binding.edits, False))
-            return program
+    def _envelope(self, ranges: Profile, workload: Workload) -> Envelope:
+        """The user's ranges are of the model's own inputs, but images reach the graph with their channels last."""
 
+        def turned(own: Range) -> Range:
+            return Range(*((*s[:1], *s[2:], *s[1:2]) for s in (own.low, own.typical, own.high)))
+
+        images = {name for name, pixels in self._binding.edits.pixels.items() if pixels.channels_first}
+        ranges = {name: TensorRange(turned(own.shape)) if name in images else own for name, own in ranges.items()}
+        corners = envelope_of(ranges, workload.typical.batch(1)).corners
+        rows = [max(len(array) for array in corner.row.values()) for corner in corners]
+        firsts = ({name: array[0, ...] for name, array in corner.row.items()} for corner in corners)
+        return Envelope(*map(Example, firsts, rows))
+
+    def _lowering(self, variant: Variant, analysis: Analysis) -> Lowering:
         def calibrated() -> Ranges:
-            return calibrate(prepared(), self._calibration_rows(), analysis.evaluate)
+            return calibrate(analysis.prepared(self._programs[0]), self._calibration_rows(), analysis.evaluate)
 
         binding, lists, sample = self._binding, self._order.job.low_precision, self.reference.sample
         ranges, sensitive, probes = variant.ranges or {}, list[str](), list[dict[str, Array]]()
@@ -150,7 +165,9 @@ class Drafter:
             ranges = remembered(self._machine.cache, digest("calibration", self._job_key), Ranges, calibrated)
         if variant.careful:
             rows = RowSet.of(sample.filled, sample.padding)
-            sensitive = find_sensitive(prepared(), self._one_by_one(rows, rows.good()), analysis.evaluate)
+            sensitive = find_sensitive(
+                analysis.prepared(self._programs[0]), self._one_by_one(rows, rows.good()), analysis.evaluate
+            )
         # A mask that comes from a column of the user's may have holes.
         masks = [name for name in binding.masks if name in sample.padding and sample.padding[name].beside]
         if any(backend.name == "native" for backend in analysis.backends):
@@ -178,10 +195,9 @@ class Drafter:
         if all(partition == partition.plain() for partition in plan.partitions):
             return None
         reference, tails = self.reference, self._binding.edits.tails
-        narrows_integers = any(partition.backend in ("openvino", "tensorrt") for partition in plan.partitions)
         return Safeguards(
             precision=variant.precision,
-            limits=input_limits(reference.sample.rows, variant.precision != "fp32", narrows_integers),
+            limits=input_limits(reference.sample.rows, variant.precision != "fp32", plan.narrows_integers),
             tolerances=self.tolerances(variant),
             scales={tail.name: rms_norm([row[tail.checked] for row in reference.expected]) for tail in tails},
             row_seconds=self.reference_seconds / (2 * len(reference.expected)),

@@ -1,11 +1,12 @@
 """What the driver and the workers tell each other. All of it is plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 
 from distinfer.cache import FileSet
 from distinfer.data.binding import Binding
+from distinfer.data.steps import Step
 from distinfer.fleet.reach import Storage
 from distinfer.job.schema import Job
 from distinfer.program.lowering import Ranges
@@ -31,6 +32,12 @@ class WorkOrder:
     topology: Topology
     on_gpu: bool
     storage: Storage
+    extensions: dict[str, Step] = field(default_factory=dict)  # the user's operators and passes
+
+    @property
+    def files(self) -> list[FileSet]:
+        """Of the user's, besides the model."""
+        return [*self.binding.files, *(step.files for step in self.extensions.values())]
 
     @property
     def plan_only(self) -> bool:

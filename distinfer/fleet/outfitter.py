@@ -36,13 +36,13 @@ class Outfitter:
         kept: Kept | None = None,
     ) -> None:
         self._order, self._files, self._depot, self._status = order, files, depot, status
-        self._kept = kept
+        self._kept, self._extensions = kept, [step.files for step in order.extensions.values()]
         self._known: dict[tuple[Host, ...], _Known] = {}
         self._locks: dict[object, threading.Lock] = defaultdict(threading.Lock)
 
     def offer(self, replica: Replica, hosts: Sequence[Host]) -> list[Candidate]:
         """Also gives the leader the files that it needs to draft them."""
-        self._send([self._order.model, *self._order.binding.files], self._depot, replica, hosts, LEADER)
+        self._send([self._order.model, *self._order.files], self._depot, replica, hosts, LEADER)
         return candidates(self._order.job, hosts[0], self._order.on_gpu, self._kept)
 
     def draft(self, replica: Replica, variant: Variant) -> Draft:
@@ -60,9 +60,9 @@ class Outfitter:
                     prepared = self._prepare(replica, hosts)
                 self._known[kinds] = _Known(prepared, replica)
                 return prepared
-        self._send(self._order.binding.files, self._depot, replica, hosts, LEADER)
+        self._send(self._order.files, self._depot, replica, hosts, LEADER)
         for rank, report in enumerate(prepared.loaded):
-            self._send(report.artefacts, self._depot, replica, hosts, rank)
+            self._send([*report.artefacts, *self._extensions], self._depot, replica, hosts, rank)
         reports = call_all(replica, "load", prepared.draft).result()
         return replace(prepared, notes=(*prepared.notes, *(note for report in reports for note in report.notes)))
 
@@ -91,6 +91,7 @@ class Outfitter:
             draft = self.draft(replica, variant)
             self._status("building engines" if variant.on_gpu else "loading the model")
             for rank, plan in enumerate(draft.plan.ranks):
+                self._send(self._extensions, self._depot, replica, hosts, rank)
                 self._send(
                     [e for part in plan.partitions for e in part.entries],
                     _depot_of(replica, LEADER),

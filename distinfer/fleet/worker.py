@@ -24,6 +24,7 @@ from distinfer.data.shards import Shard
 from distinfer.errors import JobFailed, Lost, Refused, one_line
 from distinfer.fleet.candidates import GPU_EXTRA
 from distinfer.fleet.depot import Depot
+from distinfer.fleet.extensions import open_extensions
 from distinfer.fleet.futures import in_thread, mapped
 from distinfer.fleet.micro_batches import LEADER, Rank
 from distinfer.fleet.order import Draft, Host, LoadReport, Verdict, WorkOrder
@@ -34,6 +35,7 @@ from distinfer.runtime.variant import Variant
 
 if TYPE_CHECKING:
     from distinfer.fleet.examiner import Examiner
+    from distinfer.fleet.profiler import Recording
 
 
 class Worker:
@@ -72,7 +74,8 @@ class Worker:
         if missing and (devices.count_gpus() or missing != ["CuPy"]):
             raise Refused(f"{node} lacks {' and '.join(missing)}; {GPU_EXTRA}, or set device=cpu", ("device",))
         self._order, cache = order, Cache()
-        self._machine = Machine.detect(cache, self._cores, order.on_gpu)
+        extensions = open_extensions(order.job, order.extensions, cache, self._resources)
+        self._machine = Machine.detect(cache, self._cores, order.on_gpu, order.job, extensions)
         if order.on_gpu and not order.plan_only and not self._machine.gpu:
             raise Refused(f"the NVIDIA driver on {node} shows no GPU", ("device",))
         if self._post and order.topology.ranks > 1:
@@ -124,7 +127,7 @@ class Worker:
         """Gives the draft as it will run, the output's schema, and notes."""
         examiner, notes = self._examine(), list[str]()
         examiner.require_pass(self._draft, loaded, self._model)
-        self._draft = replace(self._draft, rules=verdict.timing.rules) if verdict.timing else self._draft
+        self._draft = replace(self._draft, rules=(verdict.timing and verdict.timing.rules) or self._draft.rules)
         if self._may_decode_on_gpu():
             if cause := examiner.objection_to(self._encode_on_gpu, self._draft, self._model):
                 notes.append(f"images are decoded on the CPU: {cause}")
@@ -144,6 +147,13 @@ class Worker:
         encode = self._encode_on_gpu() if self._draft.decodes_on_gpu else self._encode()
         self._scorer = Scorer(self._order, self._draft, schema, self._model, encode, self._decode())
         self._resources.callback(self._scorer.close)
+
+    def profile(self, files: Sequence[InputFile], schema: pa.Schema) -> Recording:
+        from distinfer.fleet.profiler import record
+
+        assert isinstance(self._model, Predictor)
+        encode = self._encode_on_gpu() if self._draft.decodes_on_gpu else self._encode()
+        return record(self._order, files, self._draft, schema, self._model, encode, self._decode())
 
     def score(self, shard: Shard) -> Future[StagedPart]:
         assert self._scorer is not None

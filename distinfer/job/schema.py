@@ -8,11 +8,10 @@ from pydantic import BeforeValidator, ByteSize, Field, model_validator
 from distinfer.job.feed import FeedEntry
 from distinfer.job.fetch import FetchEntry
 from distinfer.job.model import Model
-from distinfer.job.section import AsList, Count, Location, Names, NoFlag, Positive, Section, one_of, problem
+from distinfer.job.section import AsList, Count, Location, Names, NoFlag, Positive, Section, problem
+from distinfer.job.settings import Settings
 from distinfer.job.storage import Input, Output
 
-FP32_TOLERANCE = 0.001
-LOW_PRECISION_TOLERANCE = 0.02
 _MOST_RANKS = 1024
 
 
@@ -73,59 +72,21 @@ class MaxFailed(Section):
         return self.rows if self.rows is not None else math.floor((self.share or 0) * rows + 1e-9)
 
 
-class Partitioning(Section):
-    min_nodes: Count = 3
-    exclude_ops: Names = ()
-    exclude_tensors: Names = ()
-
-
-class LowPrecision(Section):
-    allow: Names = ()
-    deny: Names = ()
-    io: bool = False
-
-    @model_validator(mode="after")
-    def _no_operator_in_both(self) -> Self:
-        if both := sorted(set(self.allow) & set(self.deny)):
-            raise problem(f"'{both[0]}' is in 'allow' too", "deny")
-        return self
-
-
-class TensorRT(Section):
-    workspace: ByteSize | None = None
-    optimization_level: Annotated[int, Field(ge=0, le=5)] = 3
-    tf32: bool = False
-
-
-class Job(Section):
+class Job(Settings):
     model: Model
     input: Input
     output: Output
     feed: Annotated[tuple[FeedEntry, ...], AsList] = ()
     fetch: Annotated[dict[str, FetchEntry], Field(min_length=1)] | None = None
     keep: Annotated[Names | None, BeforeValidator(lambda keep: None if keep == "all" else keep)] = None
-    precision: Annotated[str, one_of("fp32", "fp16", "bf16", "int8", "fp8", "auto")] = "fp32"
-    low_precision: LowPrecision = Field(default_factory=LowPrecision)
-    tolerance: Positive | None = None
-    device: Annotated[str, one_of("auto", "cpu", "gpu")] = "auto"
-    backend: Annotated[str, one_of("auto", "tensorrt", "native", "onnxruntime", "openvino")] = "auto"
     shard: ShardSize | None = None
     batch: Batch = Field(default_factory=Batch)
     parallel: Parallel = Field(default_factory=Parallel)
     cluster: Annotated[str, Field(min_length=1)] = "auto"
     max_failed: MaxFailed = Field(default_factory=lambda: MaxFailed(share=0.001))
-    partition: Partitioning = Field(default_factory=Partitioning)
-    tensorrt: TensorRT = Field(default_factory=TensorRT)
 
     @model_validator(mode="after")
-    def _backend_suits_device(self) -> Self:
-        if self.device not in ("auto", self.wanted_device):
-            raise problem(f"'{self.backend}' does not run on 'device: {self.device}'", "backend")
+    def _cluster_is_named(self) -> Self:
         if self.cluster not in ("auto", "local") and ":" not in self.cluster:
             raise problem("expected 'auto', 'local' or a Ray address such as 'head:6379'", "cluster")
         return self
-
-    @property
-    def wanted_device(self) -> str:
-        """`device`, or the one that a named backend implies."""
-        return {"tensorrt": "gpu", "onnxruntime": "cpu", "openvino": "cpu"}.get(self.backend, self.device)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pydantic
 import yaml
@@ -15,6 +15,7 @@ from distinfer.job import yaml_file
 from distinfer.job.address import without_credentials
 from distinfer.job.schema import Job
 
+S = TypeVar("S", bound=pydantic.BaseModel)
 JobLike = str | os.PathLike[str] | Mapping[str, Any]
 _SHORTHANDS = {"model": "path", "input": "path", "output": "path"}
 
@@ -124,3 +125,12 @@ def _refusal(error: pydantic.ValidationError, values: Any) -> Refused:
     elif first["type"] == "string_pattern_mismatch":
         message = "expected 'module:function'"
     return Refused(message, tuple(at))
+
+
+def validated(kind: type[S], values: dict[str, Any]) -> S:
+    """For keys that come as keywords, and so have no line."""
+    try:
+        return kind.model_validate(values)
+    except pydantic.ValidationError as error:
+        refusal = _refusal(error, values)
+        raise Refused(f"{'.'.join(map(str, refusal.at))}: {refusal}") from None

@@ -45,6 +45,13 @@ def reads(node: ir.Node) -> list[ir.Value]:
     return list(dict.fromkeys(values))
 
 
+def attribute_values(node: ir.Node) -> dict[str, Any]:
+    return {
+        name: own.value.numpy() if own.type == ir.AttributeType.TENSOR else own.value
+        for name, own in node.attributes.items()
+    }
+
+
 def weight_bytes(values: Iterable[ir.Value]) -> int:
     return sum(value.const_value.nbytes for value in values if value.const_value is not None)
 

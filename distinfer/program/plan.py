@@ -147,3 +147,8 @@ class Plan:
     @property
     def partitions(self) -> list[Partition]:
         return [partition for rank in self.ranks for partition in rank.partitions]
+
+    @property
+    def narrows_integers(self) -> bool:
+        """Whether int64 may be computed in 32 bits."""
+        return any(partition.backend in ("openvino", "tensorrt") for partition in self.partitions)

@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 Pending = Callable[[], dict[str, Any]]
 
 
+# Stands around each instruction, and gets what that reads.
+Watcher = Callable[[Instruction, Sequence[Any], "Stream | None"], AbstractContextManager[object]]
+_UNWATCHED = nullcontext()
+
+
 def is_on_gpu(array: Any) -> bool:
     return not isinstance(array, np.ndarray | list | dict)
 
@@ -39,7 +44,7 @@ class Executor:
         self._steps, self._stream = steps, stream
         self._scope: AbstractContextManager[None] = stream or nullcontext()
 
-    def start(self, schedule: Schedule, inputs: Mapping[str, Any]) -> Pending:
+    def start(self, schedule: Schedule, inputs: Mapping[str, Any], watcher: Watcher | None = None) -> Pending:
         """On a GPU this returns once the work is queued, so that the next batch can be queued behind it."""
         slots: list[Any] = [None] * len(schedule.slots)
         remaining = iter(schedule.instructions)
@@ -50,7 +55,9 @@ class Executor:
             try:
                 for instruction in remaining:
                     is_last = instruction is schedule.instructions[-1]
-                    results = self._do(instruction, [slots[slot] for slot in instruction.reads], is_last)
+                    arrays = [slots[slot] for slot in instruction.reads]
+                    with watcher(instruction, arrays, self._stream) if watcher else _UNWATCHED:
+                        results = self._do(instruction, arrays, is_last)
                     for slot, result in zip(instruction.writes, results, strict=True):
                         slots[slot] = result
                     for slot in instruction.frees:

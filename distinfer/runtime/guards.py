@@ -38,6 +38,12 @@ def beyond(rows: RowSet, index: Index, limits: Mapping[str, tuple[float, float]]
     return outside
 
 
+def batch_is_beyond(batch: Mapping[str, Any], limits: Mapping[str, tuple[float, float]]) -> bool:
+    """The same for a whole batch, on any device."""
+    sizes = {name: abs(batch[name]).max().item() for name in limits if batch[name].size}
+    return any(size and not limits[name][0] <= size <= limits[name][1] for name, size in sizes.items())
+
+
 def finite_rows(outputs: Mapping[str, Array], tails: Sequence[Tail]) -> Array | None:
     """None where all are."""
     shown = [outputs[next(iter(tail.guards))][:, 0] if tail.guards else outputs[tail.value] for tail in tails]

@@ -20,7 +20,7 @@ _MOST_STEPS = 3
 
 @dataclass(frozen=True)
 class Timing:
-    rules: BatchRules
+    rules: BatchRules | None  # where the size of batches is ours to choose
     rows_per_second: float
 
 
@@ -47,16 +47,16 @@ class Tuner:
             seconds := min(_LONGEST_SECONDS, _SHARE_FOR_EACH * self.job_rows / best.rows_per_second)
         ) < _SHORTEST_SECONDS:
             return best
-        best = timed(rules, seconds)
+        best, chosen = timed(rules, seconds), rules
         for factor in (2.0, 0.5)[not may_grow :] if most_rows else ():
             for _ in range(_MOST_STEPS):
-                other = _scaled(best.rules, factor)
-                if other.rows_at(length) == best.rules.rows_at(length) or other.rows_at(length) > (most_rows or 0):
+                other = _scaled(chosen, factor)
+                if other.rows_at(length) == chosen.rows_at(length) or other.rows_at(length) > (most_rows or 0):
                     break
                 if (timing := timed(other, seconds)).rows_per_second < _CLEAR_GAIN * best.rows_per_second:
                     break
-                best = timing
-            if best.rules != rules:
+                best, chosen = timing, other
+            if chosen != rules:
                 break
         return best
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from distinfer.job.schema import TensorRT
+from distinfer.job.settings import TensorRT
 from distinfer.program.lowering import Ranges
 from distinfer.program.plan import LAST_RESORT
 
@@ -10,6 +10,7 @@ _TITLES = {
     "tensorrt": "TensorRT",
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
+    "providers": "ONNX Runtime's named providers",
     "native": "the native backend",
 }
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from distinfer.analysis.running import run_passes
+from distinfer.analysis.running import PassRunner
 from distinfer.analysis.simplify import remove_unused
 from distinfer.backends.native.backend import Native
 from distinfer.cache import Cache
@@ -20,7 +20,7 @@ def opened(program, on_gpu=False, lowering=None, lane=(None, None)):
     """Gives a function from host arrays to host arrays, and how often each pass fired."""
     own, fired = lane[0] or backend(on_gpu), {}
     if lowering:
-        fired = {name: count for name, count in run_passes(program, own.passes(lowering)).items() if count}
+        fired = {name: count for name, count in PassRunner()(program, own.passes(lowering)).items() if count}
         remove_unused(program)
     loaded = own.load(Partition("native", on_gpu, Cache().add(partial(save, program)), (), (), {}, 0))
     if not on_gpu:

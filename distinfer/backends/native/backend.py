@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -10,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx_ir as ir
 
-from distinfer.backends.base import BackendRefusal, Kernel
+from distinfer.backends.base import BackendRefusal, Kernel, Loaded, OperatorTime
 from distinfer.backends.native.device import HOST, Device
 from distinfer.backends.native.numbers import Array
 from distinfer.backends.native.operators import registry
@@ -24,6 +26,7 @@ from distinfer.program.support import Pass
 if TYPE_CHECKING:
     from distinfer.backends.cuda import Stream
     from distinfer.backends.native.gpu.arena import Arena
+    from distinfer.backends.native.gpu.device import Gpu
 
 _MOST_SHAPES = 128
 
@@ -36,7 +39,7 @@ class Native:
 
     def __init__(self, cache: Cache, on_gpu: bool, gpu: str | None) -> None:
         self._cache, self.on_gpu, self._gpu = cache, on_gpu, gpu
-        self._lanes: dict[Stream, tuple[Device, Arena]] = {}
+        self._lanes = weakref.WeakKeyDictionary["Stream", "weakref.ref[Gpu]"]()
 
     @property
     def identity(self) -> str:
@@ -64,18 +67,16 @@ class Native:
         """All partitions of a lane share its libraries' handles and its arena."""
         if not self.on_gpu:
             return HOST, None
-        from distinfer.backends.native.gpu.arena import Arena
         from distinfer.backends.native.gpu.device import Gpu
 
         assert stream is not None
-        if stream not in self._lanes:
-            self._lanes[stream] = Gpu(stream, self._cache, str(self._gpu)), Arena()
-        return self._lanes[stream]
+        # Only the kernels hold it, so its memory goes when they do.
+        gpu = (stream in self._lanes and self._lanes[stream]()) or Gpu(stream, self._cache, str(self._gpu))
+        self._lanes[stream] = weakref.ref(gpu)
+        return gpu, gpu.arena
 
 
-class _Loaded:
-    artefacts: tuple[str, ...] = ()
-
+class _Loaded(Loaded):
     def __init__(self, backend: Native, graph: NativeGraph) -> None:
         self._backend, self._graph = backend, graph
 
@@ -87,6 +88,23 @@ class _Loaded:
         except Exception as error:  # the libraries share no base class
             raise BackendRefusal(one_line(error)) from error
         return _Kernel(self._graph, device, arena)
+
+    def time_operators(self, arrays: Sequence[Array], stream: Stream | None) -> list[OperatorTime]:
+        """Waits after each, so a GPU's times include the launch that a CUDA graph spares."""
+        device, found, last = self._backend.lane(stream)[0], list[OperatorTime](), 0.0
+
+        def after(node: ir.Node) -> None:
+            nonlocal last
+            if stream and self._backend.on_gpu:
+                stream.wait()
+            found.append(OperatorTime(str(node.name), node.op_type, time.perf_counter() - last))
+            last = time.perf_counter()
+
+        with np.errstate(all="ignore"):
+            if trace := self._graph.trace(device, arrays, self._graph.known_inputs(device, arrays))[1]:
+                last = time.perf_counter()
+                trace(device, arrays, after)
+        return found
 
 
 class _Kernel:

@@ -23,7 +23,7 @@ class _Step:
 
     bound: Bound
     arguments: tuple[Any, ...]
-    results: Sequence[ir.Value]
+    node: ir.Node
     frees: tuple[ir.Value, ...] = ()
 
     @property
@@ -35,7 +35,9 @@ class _Step:
         function = self.bound.function
         made = on.pointwise(function, *arrays) if self.bound.is_formula else function(on, *arrays)
         # An operator leaves out the unnamed outputs at the end.
-        values.update(zip(self.results, map(on.xp.asarray, made if isinstance(made, list) else [made]), strict=False))
+        values.update(
+            zip(self.node.outputs, map(on.xp.asarray, made if isinstance(made, list) else [made]), strict=False)
+        )
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,15 @@ class Trace:
     steps: Sequence[_Step]
     outputs: Sequence[Any]
 
-    def __call__(self, on: Device, arrays: Sequence[Array]) -> list[Array]:
+    def __call__(
+        self, on: Device, arrays: Sequence[Array], after: Callable[[ir.Node], None] | None = None
+    ) -> list[Array]:
         """The results may be views of the inputs or weights."""
         values = dict(zip(self.inputs, arrays, strict=True))
         for step in self.steps:
             step.run(on, values)
+            if after:
+                after(step.node)
             for value in step.frees:
                 del values[value]
         return [values[output] if isinstance(output, ir.Value) else output for output in self.outputs]
@@ -125,7 +131,7 @@ class NativeGraph:
                 known[node.outputs[0]] = bound.function(HOST, live[source])
             elif not (all(value is None or value in known for value in node.inputs) and _settles(node, bound, known)):
                 arguments = (argument(value, place in bound.on_host) for place, value in enumerate(node.inputs))
-                steps.append(_Step(bound, tuple(arguments), node.outputs))
+                steps.append(_Step(bound, tuple(arguments), node))
                 steps[-1].run(on, live)
             for value in frees:
                 live.pop(value, None)
@@ -139,7 +145,7 @@ def _on_host(node: ir.Node, bound: Bound, known: dict[ir.Value, Array]) -> None:
         known[value].tolist() if value is not None and place in bound.on_host else value
         for place, value in enumerate(node.inputs)
     )
-    _Step(bound, tuple(arguments), node.outputs).run(HOST, known)
+    _Step(bound, tuple(arguments), node).run(HOST, known)
 
 
 def _settles(node: ir.Node, bound: Bound, known: dict[ir.Value, Array]) -> bool:
@@ -163,7 +169,7 @@ def _needed(steps: Sequence[_Step], outputs: Sequence[ir.Value]) -> list[_Step]:
     """Without those whose results gave only their shape."""
     wanted, kept = set(outputs), list[_Step]()
     for step in reversed(steps):
-        if not wanted.isdisjoint(step.results):
+        if not wanted.isdisjoint(step.node.outputs):
             kept.insert(0, step)
             wanted.update(step.reads)
     frees = _last_reads([step.reads for step in kept], outputs)

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from distinfer.backends.base import Backend, BackendRefusal, Kernel
+from distinfer.backends.base import Backend, BackendRefusal, Kernel, Loaded, OperatorTime
 from distinfer.backends.tensorrt.builder import ENGINE_FILE, EngineBuilder, Network
 from distinfer.backends.tensorrt.engine import Context, Engine
 from distinfer.cache import Cache
-from distinfer.job.schema import TensorRT as Options
+from distinfer.job.settings import TensorRT as Options
 from distinfer.program.lowering import Lowering
 from distinfer.program.plan import GRAPH_FILE, Partition, Profile, Shape, TensorRange
 from distinfer.program.support import Pass
@@ -67,7 +67,7 @@ class TensorRT:
         return _Partition(self, partition)
 
 
-class _Partition:
+class _Partition(Loaded):
     """A batch outside every profile runs on the CPU. Once that has cost as long as a build, the engine is widened."""
 
     def __init__(self, backend: TensorRT, partition: Partition) -> None:
@@ -82,11 +82,26 @@ class _Partition:
         serialized = (self._backend.cache.require(key) / ENGINE_FILE).read_bytes()
         self._engine = Engine(serialized, self._partition, profiles)
         self._patience = self._backend.builder.build_seconds(key)
-        self.artefacts: tuple[str, ...] = (key,)
+        self.artefacts = (key,)
+
+    def layers(self) -> Any:
+        return self._engine.layers()
+
+    def time_operators(self, arrays: Sequence[Any], stream: Stream | None) -> list[OperatorTime]:
+        assert stream is not None
+        run = self._kernel(context := Context(self._engine, stream), stream)
+        run(arrays)
+        times = context.time_layers()
+        run(arrays)
+        stream.wait()
+        return times
 
     def open(self, stream: Stream | None) -> Kernel:
         assert stream is not None
-        context, tried = Context(self._engine, stream), self._engine
+        return self._kernel(Context(self._engine, stream), stream)
+
+    def _kernel(self, context: Context, stream: Stream) -> Kernel:
+        tried = context.engine
 
         def run(arrays: Sequence[Any]) -> Sequence[Any]:
             nonlocal context, tried

@@ -11,7 +11,7 @@ from distinfer.backends.base import BackendRefusal
 from distinfer.backends.tensorrt.library import LOG, VERSION, new_network, target_this_gpu, trt
 from distinfer.cache import Cache, digest
 from distinfer.errors import one_line
-from distinfer.job.schema import TensorRT
+from distinfer.job.settings import TensorRT
 from distinfer.program.plan import GRAPH_FILE, Profile
 
 ENGINE_FILE = "engine"
@@ -69,6 +69,8 @@ class EngineBuilder:
             config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, int(self._options.workspace))
         if not self._options.tf32:
             config.clear_flag(trt.BuilderFlag.TF32)
+        if self._options.inspect:
+            config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
         if self._gpu:
             target_this_gpu(config)
         for profile in profiles:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from distinfer.backends.base import BackendRefusal
+from distinfer.backends.base import BackendRefusal, OperatorTime
 from distinfer.backends.tensorrt.library import LOG, new_context, runtime, trt
 from distinfer.errors import JobFailed
 from distinfer.program.plan import Partition, Profile, Shape
@@ -29,6 +30,10 @@ class Engine:
         # TensorRT computes shapes on the host, so it wants the tensors that are shapes there.
         self.on_host = {name for name in names if self.native.get_tensor_location(name) == trt.TensorLocation.HOST}
         self.dtypes = {name: np.dtype(trt.nptype(self.native.get_tensor_dtype(name))) for name in names}
+
+    def layers(self) -> Any:
+        inspector = self.native.create_engine_inspector()
+        return json.loads(inspector.get_engine_information(trt.LayerInformationFormat.JSON))
 
     def profile_for(self, shapes: dict[str, Shape], values: dict[str, Shape]) -> int | None:
         for number, profile in enumerate(self.profiles):
@@ -63,6 +68,15 @@ class _LateBuffers(trt.IOutputAllocator):  # type: ignore[misc]
         if not (size := math.prod(shape)):
             return self._stream.empty(shape, dtype)
         return buffer[: size * dtype.itemsize].view(dtype).reshape(shape)
+
+
+class _LayerClock(trt.IProfiler):  # type: ignore[misc]
+    def __init__(self) -> None:
+        trt.IProfiler.__init__(self)
+        self.times: list[OperatorTime] = []
+
+    def report_layer_time(self, name: str, milliseconds: float) -> None:
+        self.times.append(OperatorTime(name, "layer", milliseconds / 1000))
 
 
 class Context:
@@ -101,6 +115,11 @@ class Context:
             outputs[name] if name in outputs else self._late.take(name, engine.dtypes[name])
             for name in engine.partition.results
         ]
+
+    def time_layers(self) -> list[OperatorTime]:
+        """The list grows with each run from now on."""
+        self._native.profiler = self._clock = _LayerClock()
+        return self._clock.times
 
     def _bind(self, name: str, array: Any) -> None:
         on_host = isinstance(array, np.ndarray)

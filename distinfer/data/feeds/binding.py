@@ -48,9 +48,6 @@ class BoundFeeds:
         if other := [name for name, spec in inputs.items() if not spec.is_tensor]:
             raise Refused(f"the input '{other[0]}' is a sequence or a map, which no feed fills", ("model",))
 
-        if exotic := [spec for spec in inputs.values() if np.dtype(spec.dtype).isbuiltin != 1]:
-            raise Refused(f"the input '{exotic[0].name}' is {exotic[0]}, a type that is not yet supported", ("model",))
-
         # An input with LoD comes with a mask, which the feed of that input fills.
         self._sequences = {name for name in inputs if mask_name(name) in inputs}
         own_masks = set(map(mask_name, self._sequences))
@@ -118,7 +115,9 @@ class BoundFeeds:
         require_columns(names, self._dataset, at)
         for field in self._dataset.schema(names):
             if not pa.types.is_null(element_type(field.type)[0]) and not suits(plain_type(field.type)):
-                raise Refused(f"the column '{field.name}' is {field.type}, but {need}", at)
+                raise Refused(
+                    f"the column '{field.name}' is {field.type}, but {need}{self._dataset.type_advice(field.name)}", at
+                )
 
     def _column(self, entry: ColumnFeed, route: Route, at: KeyPath) -> Feed:
         spec = route["to"]

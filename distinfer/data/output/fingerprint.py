@@ -1,7 +1,10 @@
 """What decides a job's results. A job whose fingerprint differs may not add to an output."""
 
+from collections.abc import Iterable
+
 from distinfer.cache import digest
 from distinfer.data.binding import Binding
+from distinfer.data.steps import Step
 from distinfer.errors import Refused
 from distinfer.job.schema import Job
 from distinfer.job.storage import ReaderOptions
@@ -10,11 +13,11 @@ from distinfer.models.locate import LocatedModel
 # These decide only speed, policy or where things are. A file that a key points to counts by its content.
 _NOT_OF_THE_RESULT = {
     *("model", "input", "output", "tolerance", "device", "backend", "shard", "batch"),
-    *("parallel", "cluster", "max_failed", "partition", "tensorrt"),
+    *("parallel", "cluster", "max_failed", "partition", "tensorrt", "threads", "passes", "shapes", "onnxruntime"),
 }
 
 
-def fingerprint(job: Job, model: LocatedModel, binding: Binding) -> dict[str, str]:
+def fingerprint(job: Job, model: LocatedModel, binding: Binding, extensions: Iterable[Step]) -> dict[str, str]:
     """A digest for each thing, by a name that a message can use."""
     # Defaults are left out, so that a key added in a later release changes no fingerprint.
     keys = job.model_dump(
@@ -32,6 +35,7 @@ def fingerprint(job: Job, model: LocatedModel, binding: Binding) -> dict[str, st
     return {
         "the model's graph or weights": model.files.key,
         "the tokenizer or the Python steps": digest(sorted(files.key for files in binding.files)),
+        "the code of the operators or passes": digest([[step.name, step.files.key] for step in extensions]),
         **{f"the model's {name}": found for name, found in model.folder.consulted.items()},
         **{f"'{key}'": digest(keys.get(key)) for key in Job.model_fields if key not in _NOT_OF_THE_RESULT},
         "'output.format'": job.output.suffix,

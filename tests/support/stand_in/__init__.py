@@ -14,7 +14,7 @@ import types
 from distinfer.backends import devices
 from tests.support.stand_in import cublaslt, cudnn, cupy, nccl, nvimgcodec, tensorrt
 
-_NATIVE = ("kernels", "cublaslt", "cudnn_graphs", "device", "arena", "replay", "jpeg")
+_NATIVE = ("kernels", "cublaslt", "cudnn_graphs", "arena", "device", "replay", "jpeg")
 _WRAPPERS = ("backends.cuda", "comm.nccl", *(f"backends.native.gpu.{name}" for name in _NATIVE))
 
 

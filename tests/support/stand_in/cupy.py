@@ -44,6 +44,9 @@ class MemoryPointer:
 
 
 class _Pool:
+    def free_all_blocks(self):
+        calls["free"] += 1
+
     def malloc(self, size):
         _not_while_capturing()
         if size > largest_allocation:
@@ -52,7 +55,7 @@ class _Pool:
         return MemoryPointer(types.SimpleNamespace(ptr=-(-bytes_.ctypes.data // 512) * 512, held=bytes_), 0)
 
 
-get_default_memory_pool = _Pool
+get_default_memory_pool = get_default_pinned_memory_pool = _Pool
 
 
 @contextlib.contextmanager
@@ -142,7 +145,7 @@ class ndarray(NDArrayOperatorsMixin):
         queue(lambda: target.__setitem__(key, value))
 
     def __getattr__(self, name):
-        methods = "reshape transpose swapaxes squeeze view astype copy sum prod mean max min argmax argmin"
+        methods = "reshape transpose swapaxes squeeze view astype copy sum prod mean max min argmax argmin all any"
         if name not in methods.split():
             raise AttributeError(name)
         return lambda *arguments, **options: _apply(getattr(np.ndarray, name), self, *arguments, **options)
@@ -152,10 +155,18 @@ class ndarray(NDArrayOperatorsMixin):
         assert (source.shape, source.dtype, self.flags.c_contiguous) == (self.shape, self.dtype, True)
         self.memory[...] = source
 
-    def get(self, stream, out, blocking):
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def item(self):
+        return self.get().item()
+
+    def get(self, stream=None, out=None, blocking=True):
         _not_while_capturing()
         now = self.memory.copy()
-        stream.pending.append(lambda: np.copyto(out, now, casting="no"))
+        if blocking:
+            return now
+        return stream.pending.append(lambda: np.copyto(out, now, casting="no"))
 
 
 def asarray(given):
@@ -221,8 +232,14 @@ class _Stream:
 
     ptr = 1
 
-    def __init__(self, non_blocking):
+    def __init__(self, non_blocking=False):
         self.pending = []
+
+    @classmethod
+    def from_external(cls, given):
+        (stream := cls()).ptr = given.__cuda_stream__()[1]
+        calls[f"stream {stream.ptr}"] += 1
+        return stream
 
     def __enter__(self):
         return self
@@ -249,6 +266,7 @@ properties = {"name": b"Stand-in", "major": 9, "minor": 0, "totalGlobalMem": 1 <
 cuda = types.SimpleNamespace(
     Stream=_Stream,
     Event=_Event,
+    get_current_stream=_Stream,
     MemoryPointer=MemoryPointer,
     UnownedMemory=lambda ptr, size, owner, device_id: types.SimpleNamespace(ptr=ptr, owner=owner),
     using_allocator=_using_allocator,

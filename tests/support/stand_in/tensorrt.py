@@ -1,5 +1,6 @@
 """TensorRT's runtime, with ONNX Runtime as each engine. Its parser and builder stay real."""
 
+import json
 import types
 
 import numpy as np
@@ -25,6 +26,10 @@ class _Engine:
     def get_tensor_dtype(self, name):
         kinds = (getattr(self.trt, kind) for kind in ("float32", "float16", "int32", "int64", "uint8", "bool"))
         return next(kind for kind in kinds if self.trt.nptype(kind) == self.dtypes[name])
+
+    def create_engine_inspector(self):
+        layers = json.dumps({"Layers": [output.name for output in self.session.get_outputs()]})
+        return types.SimpleNamespace(get_engine_information=lambda form: layers)
 
     def create_runtime_config(self):
         return object()
@@ -66,6 +71,8 @@ class _Context:
         return (*shape[:-1], -1) if self.engine.is_data_dependent else shape
 
     def execute_async_v3(self, stream):
+        if hasattr(self, "profiler"):
+            self.profiler.report_layer_time("everything", 1.0)
         for name, result in self._run().items():
             if self.engine.is_data_dependent:
                 self.addresses[name] = self.allocator.reallocate_output_async(name, 0, result.nbytes + 64, 256, stream)

@@ -12,6 +12,7 @@ import numpy as np
 from distinfer.backends.cuda import Stream
 from distinfer.backends.native.device import Device, Term, by_channel
 from distinfer.backends.native.gpu import cublaslt, kernels
+from distinfer.backends.native.gpu.arena import Arena
 from distinfer.backends.native.gpu.cudnn_graphs import Cudnn
 from distinfer.backends.native.numbers import FLOAT, HALVES, Array, Formula, widened
 from distinfer.backends.native.windows import Window
@@ -27,7 +28,7 @@ class Gpu(Device):
     """One lane's. Use it inside its stream."""
 
     def __init__(self, stream: Stream, cache: Cache, kind: str) -> None:
-        self.xp, self.stream = cupy, stream
+        self.xp, self.stream, self.arena = cupy, stream, Arena()
         self.waits = 0  # how often it has had to wait for the GPU, which a CUDA graph cannot replay
         self._products = cublaslt.Products(stream.handle)
         self._open_cudnn = functools.cache(lambda: Cudnn(stream.handle, cache, kind))

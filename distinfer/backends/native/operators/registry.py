@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 
 from distinfer.backends.native.numbers import Array, Formula
-from distinfer.program.graph import holds_only
+from distinfer.program.graph import attribute_values, holds_only
 
 F = TypeVar("F", bound=Callable[..., Any])
 FUSED = "distinfer.fused"
@@ -75,16 +75,12 @@ def bind(node: ir.Node) -> Bound:
 
 def _keywords(node: ir.Node, known: Operator) -> dict[str, Any]:
     assert node.graph is not None
-    keywords = {name: _plain(attribute) for name, attribute in node.attributes.items()}
+    keywords = {
+        name: _formula_of(own) if isinstance(own, ir.Graph) else own for name, own in attribute_values(node).items()
+    }
     dtype = node.outputs[0].dtype
     facts = {"opset": node.graph.opset_imports.get(""), "outputs": len(node.outputs), "dtype": dtype and dtype.numpy()}
     return keywords | {name: facts[name] for name in facts.keys() & inspect.signature(known.function).parameters}
-
-
-def _plain(attribute: ir.Attr) -> Any:
-    if attribute.type == ir.AttributeType.GRAPH:
-        return _formula_of(attribute.value)
-    return attribute.value.numpy() if attribute.type == ir.AttributeType.TENSOR else attribute.value
 
 
 def _formula_of(body: ir.Graph) -> Formula:
