@@ -55,6 +55,11 @@ def test_parameters_that_do_not_fit(data, message):
         load_program(adding(), data)
 
 
+def test_record_with_further_axes_of_one():
+    """As Paddle's quantiser stores its scales."""
+    assert_matches(run(load_program(adding(), writing.record(W[np.newaxis])), {"x": X})["y"][0], W)
+
+
 def test_record_with_lod():
     assert_matches(run(load_program(adding(), writing.record(W, lod=bytes(16))), {"x": X})["y"][0], W)
 
@@ -103,6 +108,20 @@ def test_key_of_an_onnx_model_covers_its_files_and_nothing_else(mlp):
     files = locate_model(Model(path=mlp), None).files
     assert files.key == FileSet.of({"model.onnx": Path(mlp)}).key
     assert files.find(Cache())
+
+
+@pytest.mark.parametrize("name", ["tiny_transformer_pir", "tiny_cnn_perfile"])
+def test_repository_on_the_hub(tmp_path, monkeypatch, name):
+    import huggingface_hub
+
+    def download(repository, revision, allow_patterns):
+        for file in set(allow_patterns) & set(os.listdir(OURS / name)):
+            shutil.copy(OURS / name / file, tmp_path)
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: os.listdir(OURS / name))
+    assert_gives_expected(load_program("hf://owner/name"), OURS / name)
 
 
 def test_folder_with_several_programs(tmp_path):

@@ -81,6 +81,7 @@ def test_all_unsupported_operators_are_named_at_once():
         ([op("concat", {"X": "x x", "AxisTensor": "x"})], "its 'axis' is computed at run time"),
         ([op("transpose2", "x")], "it has no attribute 'perm'"),
         ([op("sequence_pool", "x")], "it needs sequences, but 'x' has no LoD"),
+        ([op("mean", "x", "m"), op("assert", {"Cond": "m"}, {})], "is only known at run time"),
         ([op("relu", "z")], "'z' is no input, parameter or result"),
     ],
 )

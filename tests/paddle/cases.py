@@ -84,6 +84,9 @@ case("mv", [floats(-3, 4), floats(4)], paddle.mv)
 case("dot", [floats(-2, 4), floats(-2, 4, seed=1)], paddle.dot)
 case("addmm", [floats(2, 2), floats(2, 3), floats(3, 2)], paddle.addmm, beta=[0.5], alpha=[2.0])
 case("linear", [X], lambda x: F.linear(x, weight(4, 5), weight(5)))
+if not IS_LEGACY:
+    case("linear_v2", [X], lambda x, turned: paddle._C_ops.linear_v2(x, weight(4, 4), weight(4), turned), turned=BOTH)
+    case("mean_all", [X], paddle._C_ops.mean_all)
 case("einsum", [X, Y], lambda x, y, to: paddle.einsum(to, x, y), to=["bik,bjk->bij", "...k,...k->..."])
 case("embedding", [ints(-2, -5, high=4)], lambda x, at: F.embedding(x, weight(4, 3), at), at=[None, 2, -1])
 
@@ -143,6 +146,7 @@ case("avg_pool2d", [IMAGE], F.avg_pool2d, **WINDOWS, exclusive=BOTH)
 case("max_pool2d NHWC", [IMAGE], channels_last(F.max_pool2d), kernel_size=[2])
 case("max_pool3d", [VOLUME], F.max_pool3d, kernel_size=[2], stride=[2], ceil_mode=BOTH)
 case("avg_pool3d", [VOLUME], F.avg_pool3d, kernel_size=[3], stride=[2], padding=[1], exclusive=BOTH)
+case("adaptive_max_pool3d", [VOLUME], F.adaptive_max_pool3d, output_size=[(2, 3, 3)])
 case("adaptive_avg_pool3d", [VOLUME], F.adaptive_avg_pool3d, output_size=[1, (2, 3, 3)])
 
 
@@ -204,6 +208,7 @@ for function, key in (
     case(function.__name__, [floats(-1, 8, 4, 2)], function, **{key: [2]})
     case(f"{function.__name__} NHWC", [floats(-1, 8, 4, 2)], channels_last(function), **{key: [2]})
 case("temporal_shift", [floats(-6, 8, 2, 2)], F.temporal_shift, seg_num=[3], shift_ratio=[0.25, 0.2])
+case("affine_grid", [floats(-2, 2, 3)], F.affine_grid, out_shape=[[2, 1, 3, 4]], align_corners=BOTH)
 
 # Reductions
 for name in ["sum", "mean", "max", "min", "prod", "logsumexp"]:
@@ -280,6 +285,7 @@ case(
 )
 case("slice", [X, given([1, -3], "int32"), given([3, 9], "int32")], lambda x, a, b: paddle.slice(x, [1, 2], a, b))
 case("strided_slice", [X], paddle.strided_slice, axes=[[2]], starts=[[3], [-2]], ends=[[0], [-9]], strides=[[-1], [-2]])
+case("crop", [X], paddle.crop, shape=[[2, 2, -1]], offsets=[None, [0, 1, 1]])
 case("flip", [X], paddle.flip, axis=[[0], [1, -1]])
 case("roll", [X], paddle.roll, shifts=[1, -5, 4], axis=[None, 2])
 case("roll two axes", [X, given([1, -1])], paddle.roll, axis=[[0, 1]])
@@ -339,6 +345,12 @@ CELLS = ["SimpleRNN", "GRU", "LSTM"]
 case("rnn", [floats(-2, -3, 4)], recurrent, cell=CELLS, direction=["forward", "bidirect"], num_layers=[1, 2])
 case("rnn", [floats(-2, -3, 4)], recurrent, cell=["SimpleRNN"], activation=["relu"], time_major=BOTH)
 case("rnn with lengths", [floats(2, 3, 4), given([2, 3], "int32")], recurrent, cell=CELLS, direction=["bidirect"])
+case(
+    "viterbi_decode",
+    [floats(-3, -5, 4), given([3, 1, 4])],
+    lambda scores, lengths, **s: paddle.text.viterbi_decode(scores, weight(4, 4), lengths, **s),
+    include_bos_eos_tag=BOTH,
+)
 
 # Detection
 CORNERS = floats(-2, 12, 4, low=0, high=20)

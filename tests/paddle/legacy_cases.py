@@ -79,6 +79,12 @@ op(
     output_dim_idx=[0, 1],
 )
 op("fill_constant_batch_size_like", [STEPS], "Input", label="LoD", shape=[[-1, 2]], value=[1.5])
+op(
+    "deformable_conv_v1",
+    [floats(-1, 2, 3, 3), floats(-1, 8, 2, 2, seed=1), stored(2, 2, 2, 2)],
+    "Input Offset Filter",
+    "Output",
+)
 op("share_data", [X])
 NMS = {"score_threshold": 0.3, "nms_top_k": 8, "keep_top_k": 5, "nms_threshold": 0.4}
 op("multiclass_nms", [CORNERS, SCORES], "BBoxes Scores", fixed=NMS, background_label=[0, -1])

@@ -89,9 +89,10 @@ class _Records:
     def read(self, declared: Variable, folds: int | None) -> np.ndarray:
         dtype, shape = self._header()
         wanted = TensorSpec("", declared.dtype.numpy().name if declared.dtype else None, declared.shape)
-        # Quantisers change a weight's type in only one of the two places, and old releases have no scalars.
+        # Quantisers change a weight's type in only one of the two places, and add axes of 1 to its scales.
         same_type = dtype.name == wanted.dtype or {dtype.name, wanted.dtype} == {"int8", "float32"}
-        if not same_type or not fits(declared.shape or (1,), shape or (1,)):
+        same_sizes = [size for size in shape if size != 1] == [size for size in declared.shape if size != 1]
+        if not same_type or not (same_sizes or fits(declared.shape, shape)):
             raise Unusable(f"is {TensorSpec('', dtype.name, shape)}, but the program declares {wanted}")
         count = math.prod(shape)
         if folds and dtype == np.float32 and count:

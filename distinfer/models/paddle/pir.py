@@ -104,6 +104,8 @@ class _Reader:
     def _operations(self, entry: Any, results: Sequence[str], depth: int) -> list[Operation]:
         if entry["#"] == "p":
             self._declare(entry["O"]["%"], entry["O"]["TT"], name := _name(entry["A"][3]))
+            if name not in self.variables:
+                raise Unusable(f"the parameter '{name}' is not a dense tensor")
             # The dropout state of a recurrent layer is a parameter without a record.
             if entry.get("OA", [True])[0] and not name.endswith("__non_persistable"):
                 self.parameters.add(name)

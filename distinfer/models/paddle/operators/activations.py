@@ -169,7 +169,7 @@ def logit(g: Writer, op: Op) -> Value:
     return g("Log", g("Div", x, g("Sub", 1, x)))
 
 
-@lowering("softmax log_softmax")
+@lowering("softmax log_softmax", inert="data_format")
 def softmax(g: Writer, op: Op) -> Value:
     return g("Softmax" if op.type == "softmax" else "LogSoftmax", op.input(), axis=op.integer("axis", -1))
 

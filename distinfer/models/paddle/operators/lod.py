@@ -1,12 +1,9 @@
 """Operators on sequences, which work on their padded form."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
-from onnx_ir import DataType, Value
+from onnx_ir import Value
 
-from distinfer.models.paddle.emitter import Kind
 from distinfer.models.paddle.lowering import Op, Results, lowering
 from distinfer.models.paddle.sequences import Sequences, offsets_from
 from distinfer.models.paddle.source import Unusable
@@ -83,44 +80,3 @@ def lod_reset(g: Writer, op: Op) -> Value:
     other, written, result = op.optional("Y"), op.vector("target_lod", []), g.copy(op.input())
     g.offsets[result] = g.offsets.get(other) or g.vector(other) if other else written
     return result
-
-
-@lowering("crf_decoding", "Emission Transition Label Length -> ViterbiPath")
-def crf_decoding(g: Writer, op: Op) -> Value:
-    """Viterbi's algorithm. The table's rows are the scores for starting, for ending, and from each tag to the next."""
-    scores, table, lengths = op.input("Emission"), op.input("Transition"), op.optional("Length")
-    sequences = Sequences(g, offsets_from(g, lengths), g.size(scores, 1)) if lengths else Sequences.of(g, scores)
-    padded = scores if lengths else sequences.pad(scores)
-    is_last = g("Equal", g.unsqueeze(sequences.steps, 1), g("Sub", sequences.lengths, 1))
-    start, end, moves = g("Gather", table, 0), g.unsqueeze(g("Gather", table, 1), 1), g.slice(table, 0, 2, END)
-
-    # After a sequence's last step every move is to its end, so the way back may start from any tag.
-    def forward(best: Value, step: Value, ends_here: Value) -> tuple[Value, Value]:
-        onward = g("Add", g.unsqueeze(g("Add", best, step), 2), g("Where", g.unsqueeze(ends_here, 1, 2), end, moves))
-        return g.reduce("ReduceMax", onward, 1), g("ArgMax", onward, axis=1, keepdims=0)
-
-    def back(tags: Value, origins: Value) -> tuple[Value, Value]:
-        earlier = g("GatherElements", origins, tags, axis=1)
-        return earlier, earlier
-
-    rows = g.size(padded, 0)
-    origins = _scan(g, forward, g.expand(start, rows, 1), g.transpose(padded, 1, 0, 2), is_last)
-    path = g.transpose(_scan(g, back, g.expand(0, rows, 1), origins, reverse=True), 1, 0, 2)
-    path = g("Where", sequences.real, g.squeeze(path, 2), 0) if lengths else sequences.pack(path, like=scores)
-    if labels := op.optional("Label"):
-        agrees = g("Equal", path, g.reshape(labels, g.shape(path)))
-        return g.cast(g("And", agrees, sequences.real) if lengths else agrees, DataType.INT64)
-    return path
-
-
-def _scan(
-    g: Writer, step: Callable[..., tuple[Value, Value]], state: Value, *series: Value, reverse: bool = False
-) -> Value:
-    """Stacks what `step` gives, beside its new state, for each entry along the series' first axis."""
-    with g.inside(body := g.subgraph()):
-        entries = [Kind(g.dtype(values), g.sizes(values)[1:]) for values in series]
-        body.outputs.extend(map(g.copy, step(*map(g.input, [g.kind(state), *entries]))))
-    stacked = Kind(g.dtype(body.outputs[1]), (g.sizes(series[0])[0], *g.sizes(body.outputs[1])))
-    directions = {"scan_input_directions": [int(reverse)] * len(series), "scan_output_directions": [int(reverse)]}
-    settings: dict[str, Any] = {"body": body, "num_scan_inputs": len(series), **directions}
-    return g.node("Scan", [state, *series], [g.kind(state), stacked], **settings)[1]

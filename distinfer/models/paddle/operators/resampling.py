@@ -65,6 +65,24 @@ def grid_sample(g: Writer, op: Op) -> Value:
     )
 
 
+@lowering("affine_grid", "Theta OutputShape -> Output")
+def affine_grid(g: Writer, op: Op) -> Value:
+    theta, shape, corners = op.input("Theta"), op.vector("OutputShape output_shape"), op.flag("align_corners", True)
+    if g.count(shape) != 4:
+        raise Unusable("only two-dimensional grids are supported")
+
+    def places(size: Value) -> Value:
+        doubled = g("Sub", g.affine(g.arange(size), 2, 1), size)
+        return g(
+            "Div", *(g.cast(value, g.dtype(theta)) for value in (doubled, g("Max", g("Sub", size, int(corners)), 1)))
+        )
+
+    height, width = (g("Gather", shape, axis) for axis in (2, 3))
+    columns = (places(width), g.unsqueeze(places(height), 1), g.constant(1, g.dtype(theta)))
+    grid = g.stack([g.expand(column, height, width) for column in columns], 2)
+    return g("MatMul", grid, g.unsqueeze(g.transpose(theta, 0, 2, 1), 1))
+
+
 def _padded(g: Writer, op: Op, axes: Sequence[int], pairs: Value) -> Value:
     """`pairs` has what goes before and after each of the axes."""
     x, mode = op.input(), _PAD_MODES[op.choice("mode", *_PAD_MODES)]

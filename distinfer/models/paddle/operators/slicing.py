@@ -85,6 +85,17 @@ def _assigned(g: Writer, op: Op, x: Value, value: Value) -> Value:
     return written(x, _ranges(g, op, "StepsTensor StepsTensorList steps"))
 
 
+@lowering("crop_tensor crop", "X Shape Offsets -> Out")
+def crop(g: Writer, op: Op) -> Value:
+    x = op.input()
+    starts, sizes = op.vector("OffsetsTensor Offsets offsets", []), op.vector("ShapeTensor Shape shape")
+    starts = starts if g.count(starts) else g.constant([0] * g.rank(x))
+    for axis in range(g.rank(x)):
+        start, size = g("Gather", starts, axis), g("Gather", sizes, axis)
+        x = g.slice(x, axis, start, g("Where", g("Less", size, 0), END, g("Add", start, size)))
+    return x
+
+
 @lowering("flip reverse", "X axis -> Out")
 def flip(g: Writer, op: Op) -> Value:
     x = op.input()
