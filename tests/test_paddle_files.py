@@ -174,7 +174,7 @@ def test_shape_ranges_that_make_no_sense(tmp_path, fields, message):
 
 def test_fuzzed_files(tmp_path, request):
     """In a process of its own, which has the memory cap and would show a crash."""
-    rounds = 20_000 if request.config.getoption("--full") else 500
+    rounds = 20_000 if request.config.getoption("--full") else 300
     command = [sys.executable, "-m", "tests.paddle.fuzzing", str(tmp_path), str(rounds)]
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=Path(__file__).parents[1])

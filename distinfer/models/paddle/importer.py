@@ -113,7 +113,7 @@ def _pad_sequences(scope: Scope) -> dict[str, Value]:
 def _take_single_rows(g: Writer) -> None:
     """Where the model itself decides a sequence's length, padding could not be told from its values."""
     for value in g.main.inputs:
-        if value.shape:
+        if value.shape and not isinstance(value.shape[0], int):
             value.shape = ir.Shape([1, *value.shape[1:]])
 
 

@@ -56,11 +56,7 @@ def branch(g: Writer, condition: Value, *paths: Callable[[], Mapping[str, Value]
             results.append(path())
     names, kinds = list({**results[0], **results[1]}), []
     for name in names:
-        # Of a real tensor and a stand-in, the real one is not constant, or is the larger.
-        given = [result[name] for result in results if name in result]
-        model = max(
-            given, key=lambda value: (g.kind(value).sizes is not None, _is_computed(g, value), g.count(value) != 1)
-        )
+        model = max((result[name] for result in results if name in result), key=lambda value: _realness(g, value))
         for graph, result in zip(graphs, results, strict=True):
             with g.inside(graph):
                 graph.outputs.append(g.copy(conformed(g, result.get(name), g.kind(model))))
@@ -71,8 +67,9 @@ def branch(g: Writer, condition: Value, *paths: Callable[[], Mapping[str, Value]
     return dict(zip(names, g.node("If", [condition], kinds, then_branch=graphs[0], else_branch=graphs[1]), strict=True))
 
 
-def _is_computed(g: Writer, value: Value) -> bool:
-    return g.known(value) is None
+def _realness(g: Writer, value: Value) -> tuple[bool, ...]:
+    """A stand-in for an undefined variable is an empty array or a constant number."""
+    return g.kind(value).sizes is not None, g.known(value) is None, g.count(value) != 1
 
 
 def discard(graphs: Sequence[ir.Graph]) -> None:

@@ -26,7 +26,7 @@ def load_paddle_bytes(program: bytes, parameters: bytes | None, options: LoaderO
     source = _parse(program, "the program")
     if source.parameters and parameters is None:
         raise Refused("the Paddle program has parameters, but their bytes were not given", _AT)
-    return _import(source, lambda: [("the parameters", memoryview(parameters or b""), source.parameters)], options)
+    return _import(source, lambda: [("the weight data", memoryview(parameters or b""), source.parameters)], options)
 
 
 def load_paddle(

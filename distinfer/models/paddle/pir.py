@@ -106,8 +106,8 @@ class _Reader:
             self._declare(entry["O"]["%"], entry["O"]["TT"], name := _name(entry["A"][3]))
             if name not in self.variables:
                 raise Unusable(f"the parameter '{name}' is not a dense tensor")
-            # The dropout state of a recurrent layer is a parameter without a record.
-            if entry.get("OA", [True])[0] and not name.endswith("__non_persistable"):
+            # One that is not persistable, such as a recurrent layer's dropout state, has no record.
+            if entry.get("OA", [True])[0]:
                 self.parameters.add(name)
             return []
         kind = _name(entry["#"].rpartition(".")[2])

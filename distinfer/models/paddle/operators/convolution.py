@@ -16,17 +16,13 @@ def window_padding(g: Writer, op: Op, x: Value, kernel: Sequence[Size], strides:
     """As ONNX's attributes. `x` has its channels first."""
     algorithm, axes = op.choice("padding_algorithm", "EXPLICIT", "SAME", "VALID"), len(kernel)
     given = op.numbers("paddings", [0] * axes)
-    if algorithm != "SAME":
-        return {
-            "pads": [0] * 2 * axes
-            if algorithm == "VALID"
-            else given * 2
-            if len(given) == axes
-            else given[::2] + given[1::2]
-        }
+    if algorithm == "VALID":
+        return {"pads": [0] * 2 * axes}
+    if algorithm == "EXPLICIT":
+        return {"pads": given * 2 if len(given) == axes else given[::2] + given[1::2]}
     totals = []
     for size, width, stride in zip(g.sizes(x)[2:], kernel, strides, strict=True):
-        if not isinstance(width, int) or not (isinstance(size, int) or stride == 1):
+        if not isinstance(width, int) or not (isinstance(size, int) or 1 in (stride, width)):
             return {"auto_pad": "SAME_UPPER"}
         totals.append(max(width - 1 - ((size - 1) % stride if isinstance(size, int) else 0), 0))
     return {"pads": [total // 2 for total in totals] + [total - total // 2 for total in totals]}
@@ -59,18 +55,14 @@ def convolution(g: Writer, op: Op) -> Value:
 @lowering("conv2d_transpose depthwise_conv2d_transpose conv3d_transpose", "Input Filter output_size -> Output")
 def transposed_convolution(g: Writer, op: Op) -> Value:
     x, weights = g.channels_first(op.input("Input"), op.channels_last()), op.input("Filter")
-    settings, extra, wanted = (
-        _settings(g, op, x, weights),
-        op.numbers("output_padding", []),
-        op.vector("output_size", []),
-    )
+    settings, wanted = _settings(g, op, x, weights), op.vector("output_size", [])
     if "auto_pad" in settings:
         raise Unusable("SAME padding with a stride needs an input of fixed size; set that in model.shapes")
+    if extra := op.numbers("output_padding", []):
+        settings["output_padding"] = extra
     if g.count(wanted):  # which lies within one stride of the least size
-        extra = [stride - 1 for stride in settings["strides"]]
-    result = g(
-        "ConvTranspose", x, weights, *op.inputs("Bias"), **settings, **({"output_padding": extra} if extra else {})
-    )
+        settings["output_padding"] = [stride - 1 for stride in settings["strides"]]
+    result = g("ConvTranspose", x, weights, *op.inputs("Bias"), **settings)
     for axis in range(g.count(wanted) or 0):
         result = g.slice(result, axis + 2, 0, g("Gather", wanted, axis))
     return g.channels_back(result, op.channels_last())
