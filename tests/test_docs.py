@@ -9,6 +9,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
+from distinfer.backends.native.operators.registry import OPERATORS
 from distinfer.job import feed, fetch, model, schema, settings, storage
 from distinfer.job.section import Section
 
@@ -47,3 +48,10 @@ def test_every_key_is_in_the_manual():
     keys = {key for kind in sections if issubclass(kind, Section) for key in kind.model_fields}
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", "".join(page.read_text() for page in PAGES)))))
     assert keys - words == {"share"}  # which is written as a bare number
+
+
+def test_native_page_lists_its_operators_and_every_optional_pass_is_in_the_manual():
+    listed = (ROOT / "docs/native.md").read_text().partition("## Fusion")[0]
+    assert set(re.findall(r"`([A-Z]\w+)`", listed)) == {name for domain, name in OPERATORS if not domain}
+    manual = "".join(page.read_text() for page in PAGES)
+    assert [name for name in settings.OPTIONAL_PASSES if f"`{name}`" not in manual] == []

@@ -45,6 +45,15 @@ def test_paddle_models(name):
         assert_matches(outputs[key], expected[key])
 
 
+def test_wrong_offsets_are_refused(work):
+    graph = '(float[T] x, int64[N] "x.lod") => (float[N] y) { ends = Min("x.lod", last)  y = Gather(x, ends) }'
+    predictor = Predictor(models.from_text(work / "m.onnx", graph, last=3))
+    assert predictor.run({"x": [5, 6, 7, 8], "x.lod": [0, 1, 4]})["y"].tolist() == [5, 6, 8]
+    for offsets in ([0, 3], [1, 4], [0, 3, 2, 4]):
+        with pytest.raises(distinfer.Refused, match=r"'x\.lod' must rise from 0 to 4"):
+            predictor.run({"x": [5, 6, 7, 8], "x.lod": offsets})
+
+
 def test_names_types_and_sources(chain):
     for predictor in (Predictor(chain), Predictor(Path(chain).read_bytes()), Predictor({"path": chain})):
         assert [(spec.name, spec.dtype, spec.shape) for spec in predictor.inputs.values()] == [

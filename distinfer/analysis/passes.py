@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from distinfer.analysis.costs import activation_bytes, live_bytes
+from distinfer.analysis.folding import fold_scales
 from distinfer.analysis.job_steps import add_job_steps, share_out
 from distinfer.analysis.observer import Arrays, Evaluate, Observer
 from distinfer.analysis.partitioner import Partitioner, nodes_touching
@@ -19,7 +20,6 @@ from distinfer.analysis.simplify import place_weights, remove_unused, simplify
 from distinfer.cache import Cache
 from distinfer.errors import Refused, byte_size
 from distinfer.job.settings import Partitioning
-from distinfer.models.paddle.folding import fold_scales
 from distinfer.program.edits import Edits
 from distinfer.program.graph import Program, values_by_name
 from distinfer.program.inference import infer_shapes

@@ -82,6 +82,7 @@ class Predictor:
         self.inputs = self._specs(inputs or (saved.index.inputs if saved else signature.inputs))
         self.outputs = self._specs(outputs or (saved.index.outputs if saved else signature.outputs))
         self._dtypes = {name: np.dtype(spec.dtype) for name, spec in self.tensors.items() if spec.dtype}
+        self._lods = [name for name in signature.inputs if name.endswith(".lod")]
         self._key: Key = tuple(self.inputs), tuple(self.outputs)
         self._lanes, self._stream, self._lock = 1, stream, threading.Lock()
         self._ready: dict[Key, _Ready] = {}
@@ -168,6 +169,8 @@ class Predictor:
                 spec, is_there = self._specs([name])[name], tensors.lies_on_gpu(given)
                 arrays[name] = (tensors.to_gpu if is_there else tensors.to_host)(given, spec)
                 on_gpu |= is_there
+        for lod in self._lods:
+            tensors.require_offsets(arrays, lod)
         key = self._key if outputs is None and arrays.keys() == self.inputs.keys() else (tuple(sorted(arrays)), wanted)
         try:
             if hook:

@@ -45,6 +45,14 @@ def to_gpu(given: Any, spec: TensorSpec) -> Any:
     return array
 
 
+def require_offsets(arrays: Mapping[str, Any], lod: str) -> None:
+    """A graph would read wrong offsets without a word."""
+    if lod in arrays and (packed := arrays.get(lod.removesuffix(".lod"))) is not None:
+        offsets = arrays[lod].tolist()
+        if arrays[lod].ndim != 1 or offsets[:1] + offsets[-1:] != [0, len(packed)] or offsets != sorted(offsets):
+            raise Refused(f"'{lod}' must rise from 0 to {len(packed)}, the length of its tensor")
+
+
 def require_shapes(arrays: Mapping[str, Any], specs: Mapping[str, TensorSpec]) -> None:
     for name, array in arrays.items():
         if (shape := specs[name].shape) is not None and not fits(shape, array.shape):
