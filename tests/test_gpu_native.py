@@ -1,6 +1,7 @@
 """The native backend on a GPU: its kernels against NumPy, its graphs and memory, and whole jobs against the CPU."""
 
 import io
+import itertools
 
 import ml_dtypes
 import numpy as np
@@ -186,12 +187,11 @@ def test_image_job_decodes_on_the_gpu_as_on_the_cpu(gpu, work, resnet, relative_
 @pytest.mark.parametrize("resample", [2, 3], ids=["bilinear", "bicubic"])
 def test_resize_kernel_gives_pillows_pixels(gpu, resample):
     from distinfer.backends.cuda import Stream
-    from distinfer.backends.native.gpu.jpeg import JpegDecoder
+    from distinfer.backends.native.gpu.jpeg import JpegDecoder, Target
 
-    decoder, (file,) = JpegDecoder(1), data.jpegs(1)
-    (image,) = decoder.decode([file], 10**7)
-    sizes = [(40, 31), (24, 200), (700, 800), (20, 30)]  # the last is smaller than the crop
-    rows = decoder.assemble({n: (image, size) for n, size in enumerate(sizes)}, {}, (4, 24, 26), resample, True)
+    (file,), sizes = data.jpegs(1), [(40, 31), (24, 200), (700, 800), (20, 30)]  # the last is smaller than the crop
+    wanted_sizes = iter(sizes)
+    rows, _ = JpegDecoder(1).decode([file] * 4, Target((24, 26), resample, True), lambda *_: next(wanted_sizes))
     with (stream := Stream()):
         (found,) = stream.download([rows.array])
     for pixels, (height, width) in zip(found, sizes, strict=True):
@@ -212,6 +212,45 @@ def test_decoder_that_changes_results_and_convolutions_without_an_engine(stand_i
     assert cupy.calls["cudnn conv"]
 
 
+def test_decoder_that_raises_leaves_its_images_to_the_cpu(stand_in, work, resnet, monkeypatch):
+    from distinfer.backends.native.gpu import jpeg
+
+    decode, turns = nvimgcodec.Decoder.decode, itertools.count()
+
+    def fitful(*given, **options):
+        if next(turns) % 2:
+            raise RuntimeError("no memory")
+        return decode(*given, **options)
+
+    monkeypatch.setattr(nvimgcodec.Decoder, "decode", fitful)
+    monkeypatch.setattr(jpeg, "_PIXELS_AT_ONCE", 12_000)
+    images = data.jpegs(8)
+    result = work.score(resnet, {"image": images}, feed=[{"image": "image"}], precision="fp16", **NATIVE)
+    expected = reference.one_at_a_time(resnet, (reference.imagenet_inputs(image, 32) for image in images))
+    assert (worst_row(result["logits"], expected) < 1e-2, work.summary.notes, next(turns) > 4) == (True, [], True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "usual", "odd", "precision"),
+    [
+        ("int64", 900, 100_000, "fp16"),
+        ("float", 40_000, 70_000, "fp16"),
+        ("float", 900, 3000, "fp16"),
+        ("float", 1, np.nan, "fp32"),
+    ],
+    ids=["integer", "near the end of fp16", "overflows inside", "NaN"],
+)
+def test_relu_in_the_epilogue_hides_nothing(gpu, work, kind, usual, odd, precision):
+    graph = f"""({kind}[N, 2] x) => (float[N, 2] y) {{
+        f = Cast<to = 1>(x)  a = MatMul(f, steep)  b = MatMul(a, w)  r = Relu(b)  y = Add(r, one)
+    }}"""
+    steep, w = np.eye(2, dtype=np.float32) * (1 if usual > 1000 else 50), np.float32([[2, 2], [-1, -1]]) / 100
+    model = models.from_text(work / "m.onnx", graph, steep=steep, w=w, one=np.float32(1))
+    rows = [[usual - n % 5, usual] for n in range(1100)] + [[odd, odd]]
+    result = work.score(model, {"x": rows}, precision=precision, **NATIVE)
+    np.testing.assert_allclose(result["y"][-1].as_py(), np.float32(rows[-1]) @ steep @ w + 1, rtol=2e-3)
+
+
 def test_batch_halves_when_the_gpu_is_full(stand_in, work, monkeypatch):
     model, table = models.mlp(work / "m.onnx", (32, 20_000, 1)), data.features(1100)
     monkeypatch.setattr(cupy, "largest_allocation", 33 << 20)
@@ -220,11 +259,30 @@ def test_batch_halves_when_the_gpu_is_full(stand_in, work, monkeypatch):
     assert (work.summary.rescored_rows, "did not fit in memory" in work.summary.notes[0]) == (0, True)
 
 
-def test_computed_index_beyond_its_table_fails_its_row(gpu, work):
-    graph = "(int64[N] id) => (float[N, 2] y) { next = Add(id, id)  a = Gather(table, next)  y = Relu(a) }"
-    model = models.from_text(work / "m.onnx", graph, table=np.arange(8, dtype=np.float32).reshape(4, 2))
-    result = work.score(model, {"id": [1, 2, 0]}, max_failed=0.5, **NATIVE)
-    assert result["y"].to_pylist() == [[4, 5], None, [0, 1]]
+@pytest.mark.parametrize("backend", ["native", "openvino"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "next = Add(id, id)  a = Gather(table, next)",
+        "real = DequantizeLinear(narrow, step)  next = Add(id, id)  a = Gather(real, next)",
+        "next = Add(id, id)  a = GatherElements(table, next)",
+        "next = Add(id, id)  wide = Unsqueeze(next, last)  a = GatherND(table, wide)",
+        "next = Sub(id, two)  share = Div(id, next)  a = Cast<to = 1>(share)",
+    ],
+    ids=["Gather", "quantised table", "GatherElements", "GatherND", "division by zero"],
+)
+def test_row_that_the_plain_model_fails_is_failed(gpu, work, body, backend):
+    weights = {
+        "table": np.float32([5, 6, 7, 8]),
+        "narrow": np.int8([5, 6, 7, 8]),
+        "step": np.float32(1),
+        "last": [1],
+        "two": 2,
+    }
+    model = models.from_text(work / "m.onnx", f"(int64[N] id) => (float[N] y) {{ {body}  y = Neg(a) }}", **weights)
+    device = "gpu" if backend == "native" else "cpu"
+    result = work.score(model, {"id": [1, 2, 0]}, max_failed=0.5, backend=backend, device=device)
+    assert result["y"].to_pylist() == ([1, None, 0] if "Div(" in body else [-7, None, -5])
 
 
 @pytest.mark.parametrize("architecture", [75, 90])

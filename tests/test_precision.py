@@ -50,20 +50,44 @@ def low_operators(work, cache_folder):
 
 
 @pytest.mark.parametrize(
-    ("body", "offset", "is_careful"),
+    ("body", "offset"),
     [
-        ("h = MatMul(x, w)  far = Add(h, large)  y = LayerNormalization(far, ones)", 0, False),
-        ("h = LayerNormalization(x, ones)  y = MatMul(h, w)", 300, False),
-        ("h = MatMul(x, eye)  n = LayerNormalization(h, ones)  y = MatMul(n, w)", 300, True),
-        ("h = MatMul(x, w)  r = Relu(h)  masked = Add(r, mask)  y = Softmax(masked)", 0, False),
+        ("h = MatMul(x, w)  far = Add(h, large)  y = LayerNormalization(far, ones)", 0),
+        ("h = LayerNormalization(x, ones)  y = MatMul(h, w)", 300),
+        ("h = MatMul(x, eye)  n = LayerNormalization(h, ones)  y = MatMul(n, w)", 300),
+        ("h = MatMul(x, w)  r = Relu(h)  masked = Add(r, mask)  y = Softmax(masked)", 0),
     ],
     ids=["offset in the model", "inputs near 300", "product near 300", "mask of -1e12"],
 )
-def test_fp16_is_right_far_from_zero(work, body, offset, is_careful):
+def test_fp16_is_right_far_from_zero(work, body, offset):
     weights = {"large": np.full(16, 300, np.float32), "eye": np.eye(16, dtype=np.float32)}
     model = model_of(work, body, mask=np.float32([0, -1e12] * 8), **weights)
     assert 1e-5 < error_of(work, model, ROWS[:200] + offset, **HALF) < 5e-3
-    assert (work.summary.rescored_rows, "sensitive" in work.summary.candidates[-1].variant) == (0, is_careful)
+    assert work.summary.rescored_rows == 0
+
+
+def test_failed_check_is_tried_again_with_sensitive_tensors_in_fp32(work):
+    graph = """(int64[N] id) => (float[N, 16] y) {
+        x = Gather(table, id)  h = MatMul(x, eye)  n = LayerNormalization(h, ones)  y = MatMul(n, w)
+    }"""
+    weights = {
+        "table": ROWS[:20] + 300,
+        "eye": np.eye(16, dtype=np.float32),
+        "ones": np.ones(16, np.float32),
+        "w": WEIGHT,
+    }
+    work.score(models.from_text(work / "m.onnx", graph, **weights), {"id": range(20)}, **HALF)
+    assert [candidate.outcome for candidate in work.summary.candidates] == ["failed the check", "chosen"]
+    assert 1e-5 < work.summary.check.fetches[0].error < 5e-3
+
+
+def test_row_without_a_real_token(work):
+    model, rows = models.encoder(work / "m", tokens=16), [[2, 5, 3], [], [2, 6, 7, 3]]
+    feed = [{"column": "input_ids", "pad": 0, "mask": "attention_mask"}, {"column": "token_type_ids", "pad": 0}]
+    table = {"input_ids": rows, "token_type_ids": [[0] * len(row) for row in rows]}
+    keys = {"feed": feed, "fetch": {"y": {"apply": ["cls_pool"]}}}
+    expected = work.score(model, table, **keys)["y"].to_pylist()
+    assert worst_row(work.score(model, backend="native", **keys)["y"], expected) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -78,7 +102,7 @@ def test_outlier_is_scored_in_fp32(work, row):
 @pytest.mark.parametrize("parallel", [{}, {"pipeline": 2}], ids=["one rank", "two stages"])
 def test_row_that_overflows_inside_is_scored_again(work, threads, parallel):
     body = "h = MatMul(x, steep)  g = MatMul(h, w)  y = Mul(g, small)"
-    model = model_of(work, body, steep=np.full((16, 16), 500, np.float32), small=np.float32(0.01))
+    model = model_of(work, body, steep=np.full((16, 16), 350, np.float32), small=np.float32(0.01))
     assert error_of(work, model, with_row(9) + 0.5, parallel=parallel, **HALF) < 0.5
     assert (
         worst_row(work.read()["y"][1400:1401], reference.one_at_a_time(model, [{"x": with_row(9)[1400:1401] + 0.5}]))
@@ -171,8 +195,11 @@ def test_openvino(work, encoder):
 
 
 def test_openvino_keeps_large_integers(work):
-    model = models.from_text(work / "m.onnx", "(int64[N] x) => (int64[N] y) { a = Add(x, x)  b = Neg(a)  y = Abs(b) }")
-    assert work.score(model, {"x": [*range(1400), 2**40]}, backend="openvino")["y"][-1].as_py() == 2**41
+    model = models.from_text(
+        work / "m.onnx", "(int64[N] x) => (int64[N] y) { a = Mul(x, x)  b = Add(a, x)  y = Max(b, x) }"
+    )
+    for odd in (70_000, 2**31 + 5):
+        assert work.score(model, {"x": [*range(1400), odd]}, backend="openvino")["y"][-1].as_py() == odd * odd + odd
 
 
 @pytest.mark.parametrize(

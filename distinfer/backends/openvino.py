@@ -56,12 +56,12 @@ class OpenVino:
 
     def passes(self, lowering: Lowering) -> dict[str, Pass]:
         """bf16 is no pass: OpenVINO chooses the operators itself."""
-        from distinfer.analysis.alarms import watch_indices
+        from distinfer.analysis.alarms import watch_indices, watch_large_integers
         from distinfer.analysis.quantise import Scheme, quantise_passes
 
         watch = functools.partial(watch_indices, lowering=lowering)
         scheme = Scheme(unsigned=True, seven_bit_weights=devices.cpu_saturates_int8())
-        return {**quantise_passes(lowering, scheme), "watch indices": watch}
+        return {**quantise_passes(lowering, scheme), "watch integers": watch_large_integers, "watch indices": watch}
 
     def refusals(self, partition: Partition) -> dict[str, str]:
         return {}

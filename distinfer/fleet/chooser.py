@@ -9,11 +9,12 @@ from distinfer.errors import DistinferError, JobFailed, Refused
 from distinfer.fleet.candidates import Candidate
 from distinfer.fleet.order import Tried, Verdict
 from distinfer.job.settings import Settings
+from distinfer.program.plan import LAST_RESORT, Partition
+from distinfer.runtime.tuning import CLEAR_GAIN
 from distinfer.runtime.variant import Variant
 
 # Of the job's time, for trying rivals. Another precision may gain much, and another backend seldom does.
 _SHARE = {True: 0.25, False: 0.1}
-_CLEAR_GAIN = 1.07
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def choose(job: Settings, rows: int, candidates: Sequence[Candidate], judge: Cal
                 waiting.appendleft(replace(candidate, variant=replace(variant, careful=True)))
             continue
         tried.append(Tried(str(variant), "slower", worst, rate))
-        if not best or (_job_seconds(verdict, rows) * _CLEAR_GAIN < _job_seconds(best[1], rows) and rate):
+        if not best or (_job_seconds(verdict, rows) * CLEAR_GAIN < _job_seconds(best[1], rows) and rate):
             best = variant, verdict
     if not best:
         raise errors[0]
@@ -69,3 +70,11 @@ def choose(job: Settings, rows: int, candidates: Sequence[Candidate], judge: Cal
 
 def _job_seconds(verdict: Verdict, rows: int) -> float:
     return rows / verdict.timing.rows_per_second if verdict.timing else 0.0
+
+
+def require_own_work(job: Settings, variant: Variant, partitions: Sequence[Partition], notes: Sequence[str]) -> None:
+    """A variant that leaves all to the last resort must not be taken for what it is named."""
+    may_leave_all = not variant.on_gpu and job.backend != "auto" and variant.precision == "fp32"
+    if variant.backend != LAST_RESORT and not may_leave_all and all(own.backend == LAST_RESORT for own in partitions):
+        place, key = ("the GPU", "device") if variant.on_gpu else (f"'{variant.backend}'", "backend")
+        raise Refused(f"no part of the model runs on {place}: {'; '.join(notes[-2:]) or 'it takes none'}", (key,))

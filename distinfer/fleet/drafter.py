@@ -23,7 +23,7 @@ from distinfer.fleet.order import Draft, WorkOrder
 from distinfer.job.settings import FP32_TOLERANCE, LOW_PRECISION_TOLERANCE
 from distinfer.models.locate import load_programs
 from distinfer.models.shape_ranges import given_ranges
-from distinfer.program.graph import Program, has_low_precision
+from distinfer.program.graph import Program, has_low_precision, quantities
 from distinfer.program.lowering import QUANTISED, Lowering, Ranges
 from distinfer.program.plan import Plan, Profile, Range, TensorRange
 from distinfer.runtime import sizing
@@ -33,7 +33,7 @@ from distinfer.runtime.guards import input_limits
 from distinfer.runtime.machine import Machine
 from distinfer.runtime.planning import analysis_for
 from distinfer.runtime.reference import Reference
-from distinfer.runtime.rows import Array, RowSet
+from distinfer.runtime.rows import Array, Row, RowSet
 from distinfer.runtime.variant import Variant
 
 _USABLE_MEMORY = 0.9
@@ -49,6 +49,10 @@ class Drafter:
     @functools.cached_property
     def _programs(self) -> tuple[Program, list[Program]]:
         return load_programs(self._order.model.require(self._machine.cache), self._order.topology)
+
+    @functools.cached_property
+    def _quantities(self) -> set[str]:
+        return quantities(self._programs[0]) - self._binding.edits.constants.keys()
 
     @property
     def _memory(self) -> float:
@@ -163,7 +167,7 @@ class Drafter:
         ranges, sensitive, probes = variant.ranges or {}, list[str](), list[dict[str, Array]]()
         if variant.precision in QUANTISED and not ranges:
             ranges = remembered(self._machine.cache, digest("calibration", self._job_key), Ranges, calibrated)
-        if variant.careful:
+        if variant.is_measured(any(self._quantities - {*binding.masks, *binding.edits.pixels})):
             rows = RowSet.of(sample.filled, sample.padding)
             sensitive = find_sensitive(
                 analysis.prepared(self._programs[0]), self._one_by_one(rows, rows.good()), analysis.evaluate
@@ -197,10 +201,17 @@ class Drafter:
         reference, tails = self.reference, self._binding.edits.tails
         return Safeguards(
             precision=variant.precision,
-            limits=input_limits(reference.sample.rows, variant.precision != "fp32", plan.narrows_integers),
+            limits=input_limits(
+                reference.sample.rows, self._quantities, variant.precision != "fp32", plan.narrows_integers
+            ),
             tolerances=self.tolerances(variant),
             scales={tail.name: rms_norm([row[tail.checked] for row in reference.expected]) for tail in tails},
             row_seconds=self.reference_seconds / (2 * len(reference.expected)),
+            expects_finite=variant.precision != "fp32" or all(map(_is_finite, reference.expected)),
             on_gpu=variant.on_gpu,
             may_give_up=not variant.on_gpu and self._order.job.precision in ("auto", "fp32"),
         )
+
+
+def _is_finite(row: Row) -> bool:
+    return all(np.isfinite(array).all() for array in row.values() if array.dtype.kind == "f")

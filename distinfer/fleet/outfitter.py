@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from distinfer.data.dataset import InputFile
-from distinfer.errors import Lost, Refused, listing
+from distinfer.errors import Lost, listing
 from distinfer.fleet.candidates import Candidate, candidates
-from distinfer.fleet.chooser import choose
+from distinfer.fleet.chooser import choose, require_own_work
 from distinfer.fleet.depot import Depot, Item, Remote, carry
 from distinfer.fleet.launcher import Replica, call_all
 from distinfer.fleet.micro_batches import LEADER
@@ -115,9 +115,7 @@ class Outfitter:
                 notes: list[str] = []
                 draft, reports = self._build(replica, hosts, variant, notes)
                 notes += [*draft.plan.notes, *(note for report in reports for note in report.notes)]
-                if variant.on_gpu and not any(report.plan.on_gpu for report in reports):
-                    cause = "; ".join(notes[-2:]) or "all is excluded"
-                    raise Refused(f"no part of the model runs on the GPU: {cause}", ("device",))
+                require_own_work(job, variant, [part for report in reports for part in report.plan.partitions], notes)
                 built[str(variant)] = draft, reports, notes
             return built[str(variant)]
 

@@ -11,6 +11,7 @@ from distinfer.program.plan import GRAPH_FILE
 from distinfer.program.signature import Signature, TensorSpec
 
 Program = ir.Model
+READS_ONLY_THE_SHAPE = ("Shape", "Size")
 # Operators whose `axes` attribute became an input, and the opset in which it did.
 _AXES_INPUT_SINCE = {
     **dict.fromkeys(("Squeeze", "Unsqueeze", "ReduceSum"), 13),
@@ -43,6 +44,32 @@ def reads(node: ir.Node) -> list[ir.Value]:
     for graph in subgraphs(node):
         values += [value for inner in graph for value in reads(inner) if value.graph is not graph]
     return list(dict.fromkeys(values))
+
+
+def sources(program: Program) -> dict[ir.Value | None, frozenset[ir.Value]]:
+    """For each tensor, the inputs on whose values it depends. A weight is absent."""
+    found: dict[ir.Value | None, frozenset[ir.Value]] = {value: frozenset([value]) for value in program.graph.inputs}
+    for node in program.graph:
+        inputs = () if node.op_type in READS_ONLY_THE_SHAPE else reads(node)
+        found |= dict.fromkeys(node.outputs, frozenset().union(*(found.get(value, ()) for value in inputs)))
+    return found
+
+
+def quantities(program: Program) -> set[str]:
+    """The inputs whose magnitudes reach float arithmetic: floats, and integers that are cast to one."""
+
+    def becomes_float(value: ir.Value) -> bool:
+        waiting, seen = [value], set[ir.Value]()
+        while waiting:
+            seen.add(own := waiting.pop())
+            if own.dtype and own.dtype.is_floating_point():
+                return True
+            for node, position in own.uses() if own.dtype != ir.DataType.BOOL else ():
+                is_index = position > 0 and node.op_type.startswith("Gather")
+                waiting += [] if is_index or node.op_type in READS_ONLY_THE_SHAPE else set(node.outputs) - seen
+        return False
+
+    return {name_of(value) for value in program.graph.inputs if becomes_float(value)}
 
 
 def attribute_values(node: ir.Node) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,11 +14,12 @@ from distinfer.errors import Alarm, JobFailed, RowFault, TooLarge
 from distinfer.program.edits import Edits
 from distinfer.runtime.batching import BatchRules, token_counts
 from distinfer.runtime.check import Comparison, compare
-from distinfer.runtime.guards import beyond, finite_rows, require_meaningful
+from distinfer.runtime.guards import Limits, beyond, finite_rows, require_meaningful
 from distinfer.runtime.predictor import Model
 from distinfer.runtime.rows import Array, Index, RowSet
 from distinfer.runtime.scoring import Layout, Outcome, isolate, run_batch, split_rows
 
+T = TypeVar("T")
 Outputs = dict[str, Array]
 _SPOT_SHARE = 0.02  # of one lane's time
 _FIRST_SPOT_SECONDS = 0.25  # where a row takes longer than this, the first spot check waits its turn too
@@ -26,13 +28,14 @@ _SPOT_MARGIN = 2.0  # times the tolerance: more ends the trust in a precision
 
 @dataclass(frozen=True)
 class Safeguards:
-    """For a plan that is not the plain model. `limits` bound the largest magnitude in a row, for some inputs."""
+    """For a plan that is not the plain model."""
 
     precision: str
-    limits: dict[str, tuple[float, float]]
+    limits: Limits
     tolerances: dict[str, float]
     scales: dict[str, float]  # the RMS norm of each fetch in the sample
     row_seconds: float  # that the plain model takes
+    expects_finite: bool  # or else infinities are among the model's usual results
     on_gpu: bool
     may_give_up: bool  # whether the rest of the job may run in fp32
 
@@ -87,18 +90,16 @@ class BatchScorer:
             return self._isolate(partial(self._plainly, rows), rows, index)
         doubtful = np.full(len(index), True) if self._has_given_up else beyond(rows, index, self._guards.limits)
         outcome = Outcome[Outputs]()
-        for own, outputs in self._isolate(partial(self._quickly, rows), rows, index[~doubtful]).pieces:
-            if outputs:
-                good = finite_rows(outputs, self._edits.tails) if self._guards.precision != "fp32" else None
-                outcome.pieces.append((own, outputs) if good is None else _kept(own, outputs, good))
+        quick = self._isolate(partial(self._quickly, rows), rows, index[~doubtful])
+        outcome.pieces = [trusted for _, trusted in quick.pieces if len(trusted[0])]
         if len(rest := np.setdiff1d(index, np.concatenate([index[:0], *(own for own, _ in outcome.pieces)]))):
             again = self._isolate(partial(self._plainly, rows), rows, rest)
-            outcome = Outcome([piece for piece in outcome.pieces if len(piece[0])] + again.pieces, again.errors)
+            outcome = Outcome(outcome.pieces + again.pieces, again.errors)
             self._count(Tally(rescored=len(rest) - len(again.errors)))
         return outcome
 
-    def _isolate(self, work: Callable[[Index], Outputs], rows: RowSet, index: Index) -> Outcome[Outputs]:
-        def within_memory(own: Index) -> Outputs:
+    def _isolate(self, work: Callable[[Index], T], rows: RowSet, index: Index) -> Outcome[T]:
+        def within_memory(own: Index) -> T:
             if len(own) > 1 and self._most_cost < math.inf and cost_of(own) > self._most_cost:
                 raise TooLarge
             try:
@@ -121,8 +122,8 @@ class BatchScorer:
         require_meaningful(results, self._edits.tails)
         return results
 
-    def _quickly(self, rows: RowSet, index: Index) -> Outputs:
-        """Gives nothing where the whole batch is better left to the plain model."""
+    def _quickly(self, rows: RowSet, index: Index) -> tuple[Index, Outputs]:
+        """The rows whose results can be trusted, and those results."""
         assert self._guards is not None
         with self._lock:
             if is_spot := time.monotonic() >= self._next_spot:
@@ -130,18 +131,19 @@ class BatchScorer:
         wanted, pause = tuple(self._layouts) if is_spot else self._downloaded, 0.0
         try:
             outputs = run_batch(partial(self._model.run, outputs=wanted), rows, index, self._rules)
-            good = finite_rows(outputs, self._edits.tails) if self._guards.precision != "fp32" else None
-            require_meaningful(outputs if good is None else _kept(index, outputs, good)[1], self._edits.tails)
-            if is_spot and good is None:
+            good = finite_rows(outputs, self._edits.tails) if self._guards.expects_finite else None
+            index, outputs = (index, outputs) if good is None else _kept(index, outputs, good)
+            require_meaningful(outputs, self._edits.tails)
+            if is_spot and len(index):
                 started = time.monotonic()
                 is_right = self._spot_check(rows, index, outputs)
                 pause = max(time.monotonic() - started, 0.01) / _SPOT_SHARE
-                return outputs if is_right else {}
-            return outputs
+                return (index, outputs) if is_right else (index[:0], {})
+            return index, outputs
         except Alarm:
             if self._guards.on_gpu:  # where halving is much cheaper than the CPU
                 raise
-            return {}
+            return index[:0], {}
         finally:
             if is_spot:
                 self._next_spot = time.monotonic() + pause

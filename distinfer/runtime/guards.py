@@ -1,6 +1,6 @@
 """Finds rows whose results would be written as plausible values and may be none."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,38 +10,51 @@ from distinfer.program.edits import Tail
 from distinfer.runtime.rows import Array, Index, Ragged, Row, RowSet
 
 _MOST_TIMES = 4  # the largest value in the sample
-_TINY, _HUGE = 1e-3, 3e4  # towards the ends of what fp16 holds
+_TINY, _LARGEST_HALF = 1e-3, 65504.0
+Limits = dict[str, tuple[float, float]]  # by input: for the largest magnitude in a row
 
 
-def input_limits(sample: Sequence[Row], for_floats: bool, for_integers: bool) -> dict[str, tuple[float, float]]:
-    """The check vouches only for rows like the sample's, and some backends compute int64 in 32 bits."""
-    limits: dict[str, tuple[float, float]] = {}
+def input_limits(sample: Sequence[Row], quantities: Collection[str], is_low: bool, narrows_integers: bool) -> Limits:
+    """The check vouches only for rows like the sample's. Even in fp32, some backends take a NaN for zero."""
+    limits: Limits = {}
     for name, first in sample[0].items():
-        if for_integers and first.dtype == np.int64:
-            limits[name] = 0, np.iinfo(np.int32).max
-        elif for_floats and first.dtype.kind == "f":
-            seen = [size for row in sample if 0 < (size := float(np.abs(row[name]).max(initial=0))) < np.inf] or [1]
-            most = _MOST_TIMES * max(seen)
-            limits[name] = min(min(seen) / _MOST_TIMES, _TINY), most if max(seen) > _HUGE else min(most, _HUGE)
+        least, most = 0.0, float("inf")
+        if is_low and name in quantities and first.dtype.itemsize > 1:
+            seen = [float(size) for row in sample if 0 < (size := _magnitudes(row[name]).max(initial=0)) < np.inf] or [
+                1
+            ]
+            least, most = min(min(seen) / _MOST_TIMES, _TINY), _MOST_TIMES * max(seen)
+            most = most if max(seen) > _LARGEST_HALF else min(most, _LARGEST_HALF)
+        if narrows_integers and first.dtype == np.int64:
+            most = min(most, np.iinfo(np.int32).max)
+        if most < np.inf or first.dtype.kind == "f":
+            limits[name] = float(least), min(most, float(np.finfo(np.float32).max))
     return limits
 
 
-def beyond(rows: RowSet, index: Index, limits: Mapping[str, tuple[float, float]]) -> Array:
-    """Which of the rows have a largest magnitude outside its limits. Zeros alone are within any."""
+def _magnitudes(values: Any) -> Any:
+    return abs(values if values.dtype == np.float32 else values.astype(np.float64))
+
+
+def _outside(largest: Any, least: float, most: float) -> Any:
+    """Zeros alone are within any limits, and a NaN within none."""
+    return ~((largest == 0) | ((least <= largest) & (largest <= most)))
+
+
+def beyond(rows: RowSet, index: Index, limits: Limits) -> Array:
     outside = np.zeros(len(index), bool)
-    for name, (least, most) in limits.items():
+    for name, bounds in limits.items():
         tensors = rows.tensors[name]
         own = tensors.select(index) if isinstance(tensors, Ragged) else Ragged.of_dense(tensors[index])
         if (filled := own.sizes > 0).any():
-            largest = np.maximum.reduceat(np.abs(own.values), own.starts[filled])
-            outside[filled] |= ~((largest == 0) | ((least <= largest) & (largest <= most)))
+            outside[filled] |= _outside(np.maximum.reduceat(_magnitudes(own.values), own.starts[filled]), *bounds)
     return outside
 
 
-def batch_is_beyond(batch: Mapping[str, Any], limits: Mapping[str, tuple[float, float]]) -> bool:
-    """The same for a whole batch, on any device."""
-    sizes = {name: abs(batch[name]).max().item() for name in limits if batch[name].size}
-    return any(size and not limits[name][0] <= size <= limits[name][1] for name, size in sizes.items())
+def any_beyond(batch: Mapping[str, Any], limits: Limits) -> bool:
+    """For a whole batch, on any device."""
+    rows = {name: batch[name].reshape(*batch[name].shape[:1] or (1,), -1) for name in limits if batch[name].size}
+    return any(_outside(_magnitudes(own).max(1), *limits[name]).any().item() for name, own in rows.items())
 
 
 def finite_rows(outputs: Mapping[str, Array], tails: Sequence[Tail]) -> Array | None:

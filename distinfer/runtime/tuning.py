@@ -14,7 +14,7 @@ Score = Callable[[RowSet, Index], object]
 _FEWEST_BATCHES = 64  # a shorter job is over before a measurement could pay
 _SHARE_FOR_EACH = 0.005  # of the job's time, for one measurement
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.03, 0.4
-_CLEAR_GAIN = 1.07  # less may be noise
+CLEAR_GAIN = 1.07  # less may be noise
 _MOST_STEPS = 3
 
 
@@ -53,7 +53,7 @@ class Tuner:
                 other = _scaled(chosen, factor)
                 if other.rows_at(length) == chosen.rows_at(length) or other.rows_at(length) > (most_rows or 0):
                     break
-                if (timing := timed(other, seconds)).rows_per_second < _CLEAR_GAIN * best.rows_per_second:
+                if (timing := timed(other, seconds)).rows_per_second < CLEAR_GAIN * best.rows_per_second:
                     break
                 best, chosen = timing, other
             if chosen != rules:

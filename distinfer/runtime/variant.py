@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from distinfer.job.settings import TensorRT
-from distinfer.program.lowering import Ranges
+from distinfer.program.lowering import QUANTISED, Ranges
 from distinfer.program.plan import LAST_RESORT
 
 _TITLES = {
@@ -24,6 +24,11 @@ class Variant:
     careful: bool = False  # tensors that the sample shows to be sensitive stay in fp32
     excluded_nodes: tuple[str, ...] = ()  # that an earlier build has blamed
     ranges: Ranges | None = None  # the calibration, where an earlier run has settled it
+
+    def is_measured(self, has_unbounded_inputs: bool) -> bool:
+        """Whether sensitive tensors stay in fp32: a ReLU may hide that a larger input overflowed fp16 inside."""
+        has_fp16 = self.precision == "fp16" or (self.on_gpu and self.precision in QUANTISED)
+        return self.careful or (has_unbounded_inputs and has_fp16)
 
     def __str__(self) -> str:
         extras = " with TF32" * (self.backend == "tensorrt" and self.tensorrt.tf32)

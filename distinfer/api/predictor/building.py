@@ -14,11 +14,11 @@ from distinfer.analysis.shape_ranges import Envelope, Workload, envelope_of
 from distinfer.backends import devices
 from distinfer.errors import Alarm, Refused, RowFault
 from distinfer.fleet.candidates import Candidate, candidates
-from distinfer.fleet.chooser import choose
+from distinfer.fleet.chooser import choose, require_own_work
 from distinfer.fleet.order import Host, Tried, Verdict
 from distinfer.job.settings import FP32_TOLERANCE, LOW_PRECISION_TOLERANCE
 from distinfer.models.shape_ranges import given_ranges
-from distinfer.program.graph import Program, has_low_precision, name_of
+from distinfer.program.graph import Program, has_low_precision, name_of, quantities
 from distinfer.program.lowering import QUANTISED, Lowering
 from distinfer.program.plan import Plan
 from distinfer.runtime.check import Comparison, worst_error
@@ -82,8 +82,7 @@ def build(
 
     def judge(variant: Variant) -> Verdict:
         _, engine = load(variant)
-        if variant.on_gpu and not engine.plan.on_gpu:
-            raise Refused(f"no part of the model runs on the GPU: {'; '.join(engine.notes) or 'it takes none'}")
+        require_own_work(settings, variant, engine.plan.partitions, engine.notes)
         is_low = variant.precision != "fp32" or has_low_precision(program)
         tolerance = settings.tolerance or (LOW_PRECISION_TOLERANCE if is_low else FP32_TOLERANCE)
         try:
@@ -100,7 +99,7 @@ def build(
 
     choice = choose(settings, _ENDLESS, offered(machine, on_gpu), judge)
     plan, engine = load(choice.variant)
-    limits = input_limits(sample, choice.variant.precision != "fp32", plan.narrows_integers)
+    limits = input_limits(sample, quantities(program), choice.variant.precision != "fp32", plan.narrows_integers)
     return Outcome(choice.variant, plan, limits, choice.tried), engine
 
 
@@ -109,7 +108,11 @@ def _lowering(
 ) -> Lowering:
     lists = machine.settings.low_precision
     ranges = calibrate(analysis.prepared(program), sample, analysis.evaluate) if variant.precision in QUANTISED else {}
-    sensitive = find_sensitive(analysis.prepared(program), sample, analysis.evaluate) if variant.careful else []
+    sensitive = (
+        find_sensitive(analysis.prepared(program), sample, analysis.evaluate)
+        if variant.is_measured(any(quantities(program)))
+        else []
+    )
     return Lowering(variant.precision, lists.allow, lists.deny, ranges, sensitive)
 
 

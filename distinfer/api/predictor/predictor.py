@@ -32,7 +32,7 @@ from distinfer.models.paddle.shape_ranges import write_shape_ranges
 from distinfer.program.graph import Program, name_of, signature_of
 from distinfer.program.signature import TensorSpec
 from distinfer.runtime import predictor as runtime
-from distinfer.runtime.guards import batch_is_beyond
+from distinfer.runtime.guards import any_beyond
 from distinfer.runtime.machine import Extensions, Machine
 
 # Gets an operator's name, its type, and its outputs by name.
@@ -192,7 +192,7 @@ class Predictor:
             return ready.engine.run(arrays, leave_on_gpu=on_gpu)
         tensors.require_shapes(arrays, self.tensors)
         try:
-            if not batch_is_beyond(arrays, ready.outcome.limits):
+            if not any_beyond(arrays, ready.outcome.limits):
                 found = ready.engine.run(arrays, leave_on_gpu=on_gpu)
                 floats = (array for array in found.values() if getattr(array, "dtype", np.dtype(bool)).kind == "f")
                 if ready.outcome.variant.precision == "fp32" or all(

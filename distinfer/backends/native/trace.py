@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from distinfer.backends.native.device import HOST, Device
 from distinfer.backends.native.numbers import Array
-from distinfer.backends.native.operators.movement import READS_ONLY_THE_SHAPE
 from distinfer.backends.native.operators.registry import Bound, bind
+from distinfer.program.graph import READS_ONLY_THE_SHAPE
 
 _MOST_SETTLED_BYTES = 1 << 20  # more is cheaper to compute again than to keep for every shape
 _MOST_SHAPE_VALUES = 16

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from distinfer.backends.native.gpu.jpeg import JpegDecoder
 
 _MOST_PIXELS = 80_000_000
-_MOST_PIXELS_ON_A_GPU = 4_000_000  # it holds a whole window of decoded images at once
 _FILTERS_ON_A_GPU = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC)
 # Raster formats only: Pillow hands some others, such as EPS, to another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
@@ -62,6 +61,11 @@ class Images(Feed):
 
     def _encode_on_gpu(self, pool: Executor, decoder: JpegDecoder, window: Window, rows: RowSet) -> None:
         """Other formats, and whatever the GPU's decoder fails on, go to the cores."""
+        from distinfer.backends.native.gpu.jpeg import Target
+
+        def size_for(height: int, width: int) -> tuple[int, int] | None:
+            width, height = _resized_size((width, height), settings.resize) if settings.resize else (width, height)
+            return (height, width) if width * height <= _MOST_PIXELS else None
 
         def read(cell: Any, folder: str) -> bytes:
             try:
@@ -71,17 +75,13 @@ class Images(Feed):
 
         settings, cells, folders = self.settings, plain(window.column(self.columns[0])).to_pylist(), window.folders()
         files = cells if all(isinstance(cell, bytes) for cell in cells) else list(pool.map(read, cells, folders))
-        images: dict[int, tuple[Any, tuple[int, int]]] = {}
-        for row, image in enumerate(decoder.decode(files, _MOST_PIXELS_ON_A_GPU)):
-            if image is not None:
-                size = image.shape[1::-1]
-                width, height = _resized_size(size, settings.resize) if settings.resize else size
-                images |= {row: (image, (height, width))} if width * height <= _MOST_PIXELS else {}
-        rest = {row: (files[row] or cells[row], folders[row]) for row in range(rows.count) if row not in images}
         assert settings.final_size is not None
-        shape, ready = (rows.count, *settings.final_size), self._on_cores(pool, rest, window, rows)
-        pixels: Any = decoder.assemble(images, ready, shape, settings.resample, settings.channels == "bgr")
-        rows.tensors[self.to] = pixels
+        target = Target(settings.final_size, settings.resample, settings.channels == "bgr")
+        pixels, left = decoder.decode(files, target, size_for)
+        decoder.fill(
+            pixels, self._on_cores(pool, {row: (files[row] or cells[row], folders[row]) for row in left}, window, rows)
+        )
+        rows.tensors[self.to] = cast(Array, pixels)
 
     def _on_cores(
         self, pool: Executor, cells: dict[int, tuple[Any, str]], window: Window, rows: RowSet

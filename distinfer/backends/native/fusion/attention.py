@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from distinfer.analysis.alarms import watch_for_zero
 from distinfer.analysis.precision import Role
 from distinfer.backends.native.device import Device
 from distinfer.backends.native.fusion import matching as m
 from distinfer.backends.native.numbers import Array
 from distinfer.backends.native.operators.registry import FUSED
 from distinfer.backends.native.trace import evaluate
-from distinfer.program.graph import Builder, Program, name_of
+from distinfer.program.graph import Builder, Program, name_of, sources
 from distinfer.program.lowering import Lowering
 
 _ROLE = Role(frozenset({"MatMul", "Softmax", "Attention"}), halves=(0, 1, 2))
@@ -33,7 +34,7 @@ class _Scores:
 
 
 def fuse_attention(program: Program) -> int:
-    build, per_row, fired = Builder(program, "attention"), m.sources(program), 0
+    build, per_row, fired = Builder(program, "attention"), sources(program), 0
 
     def factor_of(value: ir.Value) -> tuple[ir.Value, tuple[str, ir.Value]] | None:
         """A factor may be computed, such as from the width of a head, but not from the rows."""
@@ -164,13 +165,14 @@ def use_lengths(program: Program, lowering: Lowering) -> int:
 
     Returns how many attentions are left without a bias.
     """
-    build, per_row, fired = Builder(program, "lengths"), m.sources(program), 0
+    build, per_row, fired = Builder(program, "lengths"), sources(program), 0
     nodes = [node for node in m.nodes_of(program, "Attention", domain=FUSED) if m.operands(node, 5)[_BIAS] is not None]
 
     @functools.cache
     def lengths_in(mask: ir.Value) -> ir.Value:
         lengths = build("ReduceSum", build.cast(mask, ir.DataType.INT32), axes=[1], keepdims=0)
         lengths.dtype = ir.DataType.INT32
+        watch_for_zero(build, lengths)  # a finite mask leaves such a row's weights even, and lengths leave none
         return lengths
 
     biases = dict.fromkeys(m.operands(node)[_BIAS] for node in nodes)

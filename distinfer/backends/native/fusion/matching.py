@@ -11,9 +11,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from distinfer.analysis.precision import ROLE, Role
-from distinfer.backends.native.operators.movement import READS_ONLY_THE_SHAPE
 from distinfer.backends.native.operators.registry import FUSED
-from distinfer.program.graph import Builder, Program, extract
+from distinfer.program.graph import READS_ONLY_THE_SHAPE, Builder, Program, extract
 
 Value = ir.Value | None
 
@@ -73,15 +72,6 @@ def scalar(value: Value) -> float | None:
 
 def is_last_axis(axis: int, value: ir.Value) -> bool:
     return axis == -1 or (value.shape is not None and axis == len(value.shape) - 1)
-
-
-def sources(program: Program) -> dict[Value, frozenset[ir.Value]]:
-    """For each tensor, the inputs on whose values it depends. A weight is absent."""
-    found: dict[Value, frozenset[ir.Value]] = {value: frozenset([value]) for value in program.graph.inputs}
-    for node in program.graph:
-        inputs = () if node.op_type in READS_ONLY_THE_SHAPE else node.inputs
-        found |= dict.fromkeys(node.outputs, frozenset().union(*(found.get(value, ()) for value in inputs)))
-    return found
 
 
 def piece(program: Program, result: ir.Value, given: Iterable[ir.Value] = ()) -> ir.Graph:

@@ -4,13 +4,13 @@ import onnx_ir as ir
 
 from distinfer.backends.native.fusion import matching as m
 from distinfer.backends.native.operators.registry import OPERATORS
-from distinfer.program.graph import Builder, Program
+from distinfer.program.graph import Builder, Program, sources
 
 
 def fuse_pointwise(program: Program) -> int:
     build = Builder(program, "pointwise")
     _cast_after_transposing(program, build)
-    per_row, fired = m.sources(program), 0
+    per_row, fired = sources(program), 0
     position = {node: number for number, node in enumerate(program.graph)}
 
     def is_formula(node: ir.Node | None) -> bool:

@@ -1,6 +1,10 @@
 """Decodes JPEGs with nvImageCodec, and resizes and crops them as Pillow would, without leaving the GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import groupby
+from operator import itemgetter
+from typing import NamedTuple
 
 import cupy
 import numpy as np
@@ -10,6 +14,9 @@ from distinfer.backends.cuda import RowsOnGpu, Stream
 from distinfer.backends.native.gpu.kernels import launch
 from distinfer.backends.native.numbers import Array
 
+# From an upright image's height and width to those before the crop, or None to leave it to the CPU.
+SizeFor = Callable[[int, int], tuple[int, int] | None]
+_MOST_PIXELS, _PIXELS_AT_ONCE = 50_000_000, 200_000_000
 # By Pillow's number: how far each filter reaches, and its weight at a distance `t`.
 _FILTERS = {
     2: (1, "t < 1 ? 1 - t : 0"),
@@ -52,56 +59,60 @@ for (int y = from[0]; y < to[0]; ++y) {{
 for (int c = 0; c < 3; ++c) pixel[{channel}] = (unsigned char)as_byte(down[c] / all_down);"""
 
 
+class Target(NamedTuple):
+    size: tuple[int, int]  # after the crop
+    resample: int
+    is_bgr: bool
+
+
 class JpegDecoder:
     """For one thread. It has a stream of its own, so it works while the lanes score earlier images."""
 
     def __init__(self, cores: int) -> None:
         self._stream, self._decoder = Stream(), nvimgcodec.Decoder(max_num_cpu_threads=cores)
 
-    def decode(self, files: Sequence[bytes], most_pixels: int) -> list[Array]:
-        """Upright RGB images, and None for each that is better left to the CPU."""
-        streams = {number: stream for number, data in enumerate(files) if (stream := _opened(data, most_pixels))}
-        decoded = self._decoder.decode(list(streams.values()), cuda_stream=self._stream.handle) if streams else []
-        found = {
-            n: image for n, image in zip(streams, decoded, strict=True) if image is not None and image.shape[2] == 3
-        }
-        return [found.get(number) for number in range(len(files))]
-
-    def assemble(
-        self,
-        images: dict[int, tuple[Array, tuple[int, int]]],
-        ready: dict[int, Array],
-        shape: tuple[int, int, int],
-        resample: int,
-        is_bgr: bool,
-    ) -> RowsOnGpu:
-        """`images` are decoded ones by row, with their size before the crop. `ready` are pixels from the CPU."""
-        rows, height, width = shape
-        jobs = np.zeros((len(images), 9), np.int64)
-        for job, (row, (image, size)) in zip(jobs, images.items(), strict=True):
-            facts = image.__cuda_array_interface__
-            pitch = (facts.get("strides") or (3 * facts["shape"][1],))[0]
-            corner = (size[0] - height) // 2, (size[1] - width) // 2
-            job[:] = facts["data"][0], pitch, *facts["shape"][:2], *size, *corner, row
-        reach, weight = _FILTERS[resample]
+    def decode(self, files: Sequence[bytes], target: Target, size_for: SizeFor) -> tuple[RowsOnGpu, list[int]]:
+        """Gives all rows' pixels, and the rows that are left for the CPU to `fill` in."""
         with self._stream:
-            result = cupy.zeros((*shape, 3), np.uint8)
-            table, *uploaded = self._stream.upload([jobs, *ready.values()])
-            for row, pixels in zip(ready, uploaded, strict=True):
-                result[row] = pixels
-            body = _RESIZE.format(reach=reach, weight=weight, channel="2 - c" if is_bgr else "c")
-            count = len(images) * height * width
+            result = cupy.zeros((len(files), *target.size, 3), np.uint8)
+        streams = {row: stream for row, data in enumerate(files) if (stream := _opened(data))}
+        pixels = np.cumsum([stream.width * stream.height for stream in streams.values()])
+        left = set(range(len(files)))
+        for _, chunk in groupby(zip(streams, pixels // _PIXELS_AT_ONCE, strict=True), itemgetter(1)):
+            rows = [row for row, _ in chunk]
+            with suppress(RuntimeError, MemoryError):
+                images = self._decoder.decode([streams[row] for row in rows], cuda_stream=self._stream.handle)
+                left -= self._resize(dict(zip(rows, images, strict=True)), result, target, size_for)
+        return RowsOnGpu(result, np.arange(len(files))), sorted(left)
+
+    def _resize(self, images: dict[int, Array], result: Array, target: Target, size_for: SizeFor) -> set[int]:
+        (height, width), jobs = target.size, []
+        for row, image in images.items():
+            if image is not None and image.shape[2] == 3 and (size := size_for(*image.shape[:2])):
+                facts, corner = image.__cuda_array_interface__, ((size[0] - height) // 2, (size[1] - width) // 2)
+                pitch = (facts.get("strides") or (3 * image.shape[1],))[0]
+                jobs.append((facts["data"][0], pitch, *image.shape[:2], *size, *corner, row))
+        reach, weight = _FILTERS[target.resample]
+        body = _RESIZE.format(reach=reach, weight=weight, channel="2 - c" if target.is_bgr else "c")
+        with self._stream:
+            (table,), count = self._stream.upload([np.array(jobs, np.int64)]), len(jobs) * height * width
             launch(body, count, out=result, jobs=table, count=count, height=height, width=width)
+        self._stream.mark()()  # before the images are let go
+        return {job[-1] for job in jobs}
+
+    def fill(self, rows: RowsOnGpu, ready: dict[int, Array]) -> None:
+        with self._stream:
+            for row, pixels in zip(ready, self._stream.upload(list(ready.values())), strict=True):
+                rows.array[row] = pixels
         self._stream.mark()()
-        return RowsOnGpu(result, np.arange(rows))
 
 
-def _opened(data: bytes, most_pixels: int) -> Array:
+def _opened(data: bytes) -> Array:
     # A file that is cut short has no end mark, and the GPU would fill in the rest where the CPU refuses it.
     if not (data.startswith(b"\xff\xd8\xff") and data.endswith(b"\xff\xd9")):
         return None
     try:
         stream = nvimgcodec.CodeStream(data)
-        return stream if stream.num_channels in (1, 3) and stream.width * stream.height <= most_pixels else None
+        return stream if stream.num_channels in (1, 3) and stream.width * stream.height <= _MOST_PIXELS else None
     except RuntimeError:
         return None

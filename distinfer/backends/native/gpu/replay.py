@@ -1,7 +1,7 @@
 """Runs a trace as a CUDA graph, from the second time that its shape comes."""
 
+import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import cupy
@@ -10,6 +10,7 @@ from distinfer.backends.native.gpu.arena import Arena, Recorder
 from distinfer.backends.native.gpu.device import Gpu
 from distinfer.backends.native.numbers import Array
 from distinfer.backends.native.trace import Trace
+from distinfer.errors import one_line
 
 
 class Replay:
@@ -32,11 +33,12 @@ class Replay:
             _copy(arrays, inputs := _like(arrays))
             results = self._trace(on, inputs)
         self._may_capture = False
-        # Without a graph it is slower, and no less right.
-        with suppress(RuntimeError, MemoryError):
+        try:
             if on.waits == waits:
                 self._arena.tenants[self] = self._capture(on, arrays, recorder)
                 self._may_capture = True
+        except (RuntimeError, MemoryError) as error:
+            warnings.warn(f"a shape runs without a CUDA graph, which is slower: {one_line(error)}", stacklevel=1)
         return results
 
     def _capture(self, on: Gpu, arrays: Sequence[Array], recorder: Recorder) -> tuple[Any, list[Array], list[Array]]:

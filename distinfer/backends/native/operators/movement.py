@@ -13,7 +13,6 @@ from distinfer.backends.native.numbers import Array
 from distinfer.backends.native.operators.registry import operator
 
 Ints = Sequence[int]
-READS_ONLY_THE_SHAPE = ("Shape", "Size")
 
 
 @operator("Shape")
