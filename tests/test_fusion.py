@@ -13,8 +13,9 @@ from tests.support.errors import worst_row
 from tests.support.jobs import EMBED
 
 RANDOM = np.random.default_rng(0)
-MASKED = {"attention": 2, "row lengths": 2, "sum and norm": 5}
+MASKED = {"attention": 2, "row lengths": 2, "sum and norm": 5, "pointwise": 1}
 BERT = {**MASKED, "linear": 12, "merge linears": 2}
+VIT = BERT | {"conv": 1, "pointwise": 0}
 SPELT = {"gelu": 2}
 FIRED = {
     "bert-eager-dynamo-20": BERT,
@@ -24,15 +25,15 @@ FIRED = {
     "bert-sdpa-script-14": BERT | SPELT | {"layer norm": 5},
     "distilbert-eager-script-17": BERT | SPELT,
     "distilbert-sdpa-dynamo-20": BERT,
-    "roberta-eager-script-17": BERT | SPELT | {"pointwise": 2},
-    "roberta-sdpa-dynamo-20": BERT | {"pointwise": 2},
+    "roberta-eager-script-17": BERT | SPELT | {"pointwise": 3},
+    "roberta-sdpa-dynamo-20": BERT | {"pointwise": 3},
     "gpt2-eager-script-17": MASKED | SPELT | {"linear": 9},
     "gpt2-sdpa-script-17": MASKED | SPELT | {"linear": 9},
     "gpt2-sdpa-dynamo-20": MASKED | SPELT | {"linear": 8},
     "gpt2-sdpa-dynamo-23": MASKED | SPELT | {"linear": 8},
-    "vit-eager-script-17": BERT | SPELT | {"conv": 1, "row lengths": 0},
-    "vit-sdpa-script-17": BERT | SPELT | {"conv": 1, "row lengths": 0},
-    "vit-sdpa-dynamo-20": BERT | {"conv": 1},
+    "vit-eager-script-17": VIT | SPELT | {"row lengths": 0},
+    "vit-sdpa-script-17": VIT | SPELT | {"row lengths": 0},
+    "vit-sdpa-dynamo-20": VIT,
     "resnet-eager-script-13": {"conv": 12, "linear": 1},
     "resnet-eager-dynamo-20": {"conv": 12, "linear": 1},
 }
@@ -89,7 +90,7 @@ def test_counts_on_minilm(work, minilm_folder):
         "fuse conv": 0,
         "fuse sum and norm": 13,
         "fuse pooling": 1,
-        "fuse pointwise": 2,
+        "fuse pointwise": 3,
     }
     assert [partition.backend for partition in plan.partitions] == ["native"]
 

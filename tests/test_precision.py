@@ -101,13 +101,13 @@ def test_outlier_is_scored_in_fp32(work, row):
 
 @pytest.mark.parametrize("parallel", [{}, {"pipeline": 2}], ids=["one rank", "two stages"])
 def test_row_that_overflows_inside_is_scored_again(work, threads, parallel):
-    body = "h = MatMul(x, steep)  g = MatMul(h, w)  y = Mul(g, small)"
-    model = model_of(work, body, steep=np.full((16, 16), 350, np.float32), small=np.float32(0.01))
-    assert error_of(work, model, with_row(9) + 0.5, parallel=parallel, **HALF) < 0.5
-    assert (
-        worst_row(work.read()["y"][1400:1401], reference.one_at_a_time(model, [{"x": with_row(9)[1400:1401] + 0.5}]))
-        < 1e-5
-    )
+    graph = """(int64[N] id) => (float[N, 16] y) {
+        x = Gather(table, id)  h = MatMul(x, steep)  g = MatMul(h, w)  y = Mul(g, small)
+    }"""
+    weights = {"table": with_row(5000), "steep": 20 * WEIGHT, "w": WEIGHT, "small": np.float32(0.01)}
+    model = models.from_text(work / "m.onnx", graph, **weights)
+    result = work.score(model, {"id": range(len(ROWS))}, parallel=parallel, **HALF)
+    assert worst_row(result["y"][1400:1401], reference.one_at_a_time(model, [{"id": np.array([1400])}])) < 1e-5
     assert (work.summary.rescored_rows, work.summary.failed_rows) == (1, 0)
 
 
