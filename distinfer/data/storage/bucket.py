@@ -1,13 +1,15 @@
 """One bucket of an object store."""
 
 import datetime
+import errno
 import fnmatch
 import functools
 import glob
 import os
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
@@ -41,6 +43,7 @@ _connecting = threading.Lock()
 @dataclass(frozen=True)
 class Bucket(Store):
     is_remote = True
+    most_moved_bytes = 5 << 30  # that S3 copies in one request
 
     address: Address
     options: StoreOptions
@@ -93,6 +96,38 @@ class Bucket(Store):
         return Stamp(
             path, file.size(), int(datetime.datetime.fromisoformat(told["last-modified"]).timestamp()) * _SECOND, etag
         )
+
+    def names(self, folder: str) -> set[str]:
+        found = self.client.get_file_info(fs.FileSelector(inner := self.inner(folder), allow_not_found=True))
+        if not found and self.client.get_file_info(inner).is_file:
+            raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
+        return {info.base_name for info in found}
+
+    def exists(self, path: str) -> bool:
+        return bool(self.client.get_file_info(self.inner(path)).type != fs.FileType.NotFound)
+
+    @contextmanager
+    def create(self, path: str) -> Iterator[pa.NativeFile]:
+        with self.client.open_output_stream(self.inner(path), compression=None) as file:
+            yield file
+
+    def move(self, source: str, target: str) -> None:
+        self.client.copy_file(self.inner(source), self.inner(target))
+        self.remove(source)
+
+    def remove(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self.client.delete_file(self.inner(path))
+
+    def remove_folder(self, folder: str) -> None:
+        with suppress(FileNotFoundError):
+            self.client.delete_dir(self.inner(folder))
+
+    def make_folder(self, folder: str) -> None:
+        """A key needs none."""
+
+    def sync(self, folder: str) -> None:
+        """What the store has answered is durable."""
 
     def explain(self, error: Exception) -> str:
         text = without_credentials(str(error))

@@ -37,6 +37,7 @@ def _s3(address: Address, options: StoreOptions) -> fs.FileSystem:
         connect_timeout=min(options.timeout, _CONNECT_SECONDS),
         request_timeout=max(options.timeout, 1),
         retry_strategy=fs.AwsDefaultS3RetryStrategy(_S3_RETRIES),
+        allow_delayed_open=True,  # a small file takes one request instead of three
     )
 
 

@@ -3,8 +3,10 @@
 import errno
 import glob
 import os
+import shutil
 import stat
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,10 +41,48 @@ class Disk(Store):
             raise OSError(errno.EISDIR, "Not a regular file", path)
         return Stamp(path, status.st_size, status.st_mtime_ns)
 
+    def names(self, folder: str) -> set[str]:
+        try:
+            return set(os.listdir(folder))
+        except FileNotFoundError:
+            return set()
+
+    def exists(self, path: str) -> bool:
+        return os.path.exists(path)
+
+    @contextmanager
+    def create(self, path: str) -> Iterator[pa.NativeFile]:
+        with pa.OSFile(os.fsencode(path), "wb") as file:
+            yield file
+        self.sync(path)
+
+    def move(self, source: str, target: str) -> None:
+        os.rename(source, target)
+
+    def remove(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+
+    def remove_folder(self, folder: str) -> None:
+        shutil.rmtree(folder, ignore_errors=True)  # NFS keeps a file that a late worker has open
+
+    def make_folder(self, folder: str) -> None:
+        os.makedirs(folder, exist_ok=True)
+
+    def sync(self, folder: str) -> None:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
     def explain(self, error: Exception) -> str:
         if not (isinstance(error, OSError) and error.errno):
             return one_line(error)
         return str(error.strerror) if error.filename else os.strerror(error.errno)  # pyarrow's text repeats the path
+
+
+DISK = Disk()
 
 
 def _walk(folder: str) -> Iterator[str]:

@@ -1,6 +1,8 @@
 """What every store offers. A path is absolute, or an address without credentials such as `s3://bucket/key`."""
 
+import math
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -31,6 +33,7 @@ class Store(ABC):
     """Plain data that can be sent to workers. Its methods raise OSError once a fault has outlasted the retries."""
 
     is_remote: ClassVar[bool]
+    most_moved_bytes: ClassVar[float] = math.inf
 
     @abstractmethod
     def find(self, location: str) -> Listing:
@@ -43,6 +46,40 @@ class Store(ABC):
     @abstractmethod
     def stamp(self, path: str, opened: pa.NativeFile | None = None) -> Stamp:
         """A file that has just been opened spares a request."""
+
+    @abstractmethod
+    def names(self, folder: str) -> set[str]:
+        """Of the files and folders directly in it; none if it does not exist. Raises NotADirectoryError for a file."""
+
+    @abstractmethod
+    def exists(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def create(self, path: str) -> AbstractContextManager[pa.NativeFile]:
+        """The file is whole and durable once the block has ended without an error."""
+
+    @abstractmethod
+    def move(self, source: str, target: str) -> None:
+        """The target appears, or is replaced, in one step. Fails if the source is gone."""
+
+    @abstractmethod
+    def remove(self, path: str) -> None:
+        """A file, which may be gone already."""
+
+    @abstractmethod
+    def remove_folder(self, folder: str) -> None:
+        """With all that it holds. It may be gone already."""
+
+    @abstractmethod
+    def make_folder(self, folder: str) -> None: ...
+
+    @abstractmethod
+    def sync(self, folder: str) -> None:
+        """Makes the moves and removals in it durable."""
+
+    def put(self, path: str, content: bytes = b"") -> None:
+        with self.create(path) as file:
+            file.write(content)
 
     @abstractmethod
     def explain(self, error: Exception) -> str:

@@ -3,12 +3,10 @@
 from collections.abc import Iterable
 
 from distinfer.data.storage.bucket import Bucket
-from distinfer.data.storage.disk import Disk
+from distinfer.data.storage.disk import DISK
 from distinfer.data.storage.store import Store
 from distinfer.job.address import Address
 from distinfer.job.storage import StoreOptions
-
-_DISK = Disk()
 
 
 class Stores:
@@ -19,7 +17,7 @@ class Stores:
 
     def holding(self, path: str) -> Store:
         """Raises KeyError for a bucket that the job does not name."""
-        return _DISK if path.startswith("/") else self._buckets["/".join(path.split("/", 3)[:3])]
+        return DISK if path.startswith("/") else self._buckets["/".join(path.split("/", 3)[:3])]
 
     @staticmethod
     def path_of(location: str) -> str:
