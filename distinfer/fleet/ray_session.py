@@ -4,13 +4,14 @@ import logging
 import os
 import secrets
 import socket
+import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
 import ray
-from ray._private import node, ray_constants
+from ray._private import node, ray_constants, utils
 
 from distinfer.backends.devices import count_cores
 from distinfer.errors import Refused, TryLater, one_line
@@ -39,12 +40,42 @@ def local_ray(**resources: Any) -> Iterator[str]:
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     with mock.patch.dict(os.environ, token | _DIRECT_TENSORS), _loopback_only(), fresh_token():
         options = {"num_cpus": count_cores(), "object_store_memory": _OBJECT_STORE_BYTES, **_QUIET, **resources}
-        try:
-            with without_dashboard_process():
+        with ExitStack() as stack:
+            stack.enter_context(_ending_with_us())
+            stack.callback(ray.shutdown)
+            with without_dashboard_process(), _own_signal_handlers():
                 ray.init("local", include_dashboard=False, **options)
             yield ray.get_runtime_context().gcs_address
-        finally:
-            ray.shutdown()
+
+
+@contextmanager
+def _own_signal_handlers() -> Iterator[None]:
+    """Ray would take SIGTERM over for good, and answer it with a stack trace."""
+    with (
+        mock.patch.object(utils, "set_sigterm_handler"),
+        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+    ):
+        yield
+
+
+@contextmanager
+def _ending_with_us() -> Iterator[None]:
+    """Ray's own processes die with this one, but its agents would go on for a minute, trying to report that.
+
+    So all join the group of a shell, which kills its group when our end of a pipe closes, however this process ends.
+    """
+    shell = subprocess.Popen(["/bin/sh", "-c", "read _; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0)
+    set_kill_on_parent_death: Any = utils.set_kill_on_parent_death_linux
+
+    def in_each_child() -> None:
+        set_kill_on_parent_death()
+        os.setpgid(0, shell.pid)
+
+    try:
+        with mock.patch.object(utils, "set_kill_on_parent_death_linux", in_each_child):
+            yield
+    finally:
+        shell.communicate(b"\n")  # a fork of this process would keep the pipe open
 
 
 @contextmanager
@@ -84,7 +115,7 @@ def joined_ray(address: str | None) -> Iterator[None]:
         stack.enter_context(fresh_token())
         stack.callback(ray.shutdown)
         try:
-            with mock.patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", 2):  # 5 s each
+            with mock.patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", 2), _own_signal_handlers():  # 5 s each
                 ray.init(address, **_QUIET)
         except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             raise Refused(f"cannot join the Ray cluster at {address}: {one_line(error)}", _AT) from None
