@@ -1,25 +1,16 @@
 import os
-import subprocess
-import sys
 from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 from distinfer.backends import devices  # importing distinfer first switches telemetry off
-from tests.support import faulty_proxy, models, object_store, thread_ranks
+from tests.support import faulty_proxy, models, object_store, ray_cluster, thread_ranks
 from tests.support import stand_in as stand_in_gpu
 from tests.support.jobs import Workspace
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("RAY_ADDRESS", None)
-HOLD_CLUSTER = """
-import os, sys
-from distinfer.fleet.ray_session import local_ray
-with local_ray(num_cpus=2, num_gpus=0) as address:
-    print(address, os.environ["RAY_AUTH_TOKEN"], flush=True)
-    sys.stdin.read()
-"""
 
 
 def pytest_addoption(parser):
@@ -71,10 +62,8 @@ def threads(monkeypatch):
 @pytest.fixture(scope="session")
 def running_cluster(tmp_path_factory):
     """Its workers have a cache of their own, so artefacts must be carried."""
-    environment = {**os.environ, "DISTINFER_CACHE": str(tmp_path_factory.mktemp("cluster_cache"))}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", HOLD_CLUSTER], env=environment, **pipes) as holder:
-        yield holder.stdout.readline().split()
+    with ray_cluster.running(tmp_path_factory.mktemp("cluster_cache")) as address_and_token:
+        yield address_and_token
 
 
 @pytest.fixture

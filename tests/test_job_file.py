@@ -77,7 +77,6 @@ def test_incomplete_file(work, text, message):
 @pytest.mark.parametrize(
     "override",
     [
-        "output=gs://bucket/out",
         "feed=[{text: a, overflow: {chunk: {overlap: 3}}}]",
         *(
             "fetch.e={apply: [log_likelihood]}",
@@ -103,7 +102,7 @@ def test_overrides_reach_into_sections_lists_and_shorthands(work):
     ("override", "message"),
     [
         ("batch", "expected key=value"),
-        ("input=https://host/a.csv", "'https://' is not read"),
+        ("input=https://host/a.csv", "'https://' is not supported"),
         ("input=s3://host:9000/bucket", "a server goes in 'endpoint'"),
         ("input=s3://bucket?regoin=a", "did you mean 'region'"),
         ("input.encoding=rot13", "unknown encoding"),

@@ -27,7 +27,7 @@ def job(work):
 def test_parquet_with_failed_rows_opens_in_every_reader_even_in_mid_job(job):
     job.submit()
     with (folder := OutputFolder(str(job.output))).lease():
-        (folder.staging / "000000040000-0.tmp").write_bytes(b"PAR1 and no footer yet")
+        folder.store.put(f"{folder.staging}/000000040000-0.tmp", b"PAR1 and no footer yet")
         assert pyarrow.dataset.dataset(job.output).to_table()["y"].to_pylist() == VALUES
         assert [None if row is None else list(row) for row in pd.read_parquet(job.output)["y"]] == VALUES
         assert pl.read_parquet(job.output / "*.parquet")["y"].to_list() == VALUES
@@ -112,7 +112,7 @@ def test_second_submit_is_told_to_try_later(job):
 def test_late_twin_of_a_part_changes_nothing(job):
     job.submit()
     with (folder := OutputFolder(str(job.output))).lease():
-        (folder.staging / "late.tmp").write_bytes(b"other bytes")
+        folder.store.put(f"{folder.staging}/late.tmp", b"other bytes")
         assert not folder.publish(StagedPart("000000010000", "late.tmp", 2, 0, 0, None))
     assert job.read()["y"].to_pylist() == VALUES
 

@@ -1,8 +1,8 @@
 """Replicas on Ray: a private one, and a cluster that is already running."""
 
-import contextlib
 import ipaddress
 import json
+import signal
 import socket
 
 import psutil
@@ -10,7 +10,8 @@ import pytest
 
 import distinfer
 from tests.support import data
-from tests.support.jobs import FEATURES, wait_until
+from tests.support.jobs import FEATURES, is_alive, wait_until
+from tests.test_deadly_rows import assert_only_these_failed
 from tests.test_resume import double, results, slow_job
 
 DIES = """
@@ -26,6 +27,14 @@ def once(batch):
 def always(batch):
     if 700 in batch["x"].to_pylist():
         os._exit(1)
+    return {"x": batch["x"].to_numpy()}
+"""
+TELLS = """
+import os, pathlib, time
+
+def tell(batch):
+    pathlib.Path(__file__).with_name(f"pid-{os.getpid()}").touch()
+    time.sleep(0.02)
     return {"x": batch["x"].to_numpy()}
 """
 
@@ -60,13 +69,12 @@ def test_worker_that_dies_is_replaced(work, address):
     assert (work.summary.restarts, results(work)) == (1, list(range(1000)))
 
 
-def test_worker_that_always_dies_fails_the_job_and_names_the_rows(work, address):
+def test_row_that_always_kills_its_worker_fails_alone(work, address):
     (work / "steps.py").write_text(DIES)
-    with pytest.raises(distinfer.JobFailed, match=r"lost \d times on the 100 rows from row 700 of .*00000\.parquet"):
-        work.score(
-            double(work), {"x": range(1000)}, feed=[{"python": "steps:always"}], shard={"rows": 100}, cluster=address
-        )
-    assert results(work) == list(range(700))
+    work.score(
+        double(work), {"x": range(1000)}, feed=[{"python": "steps:always"}], shard={"rows": 100}, cluster=address
+    )
+    assert_only_these_failed(work, [700], "this row takes down its worker: its process died", 1000)
 
 
 def test_wrong_token(work, address, monkeypatch):
@@ -99,12 +107,20 @@ def test_private_ray_stays_on_loopback_and_ends_with_a_killed_driver(work):
     assert all(ipaddress.ip_address(host).is_loopback for host in hosts)
     assert any("gcs_server" in command for command in commands)
     assert not any("dashboard/dashboard.py" in command for command in commands)
-    # Ray's two agents take a minute to notice.
-    working = [member for member, command in zip(family, commands, strict=True) if "agent" not in command.lower()[:200]]
-    wait_until(lambda: not any(member.is_running() and member.status() != "zombie" for member in working), 30)
-    for member in family:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            member.kill()
+    assert any("agent.py" in command or "Agent" in command for command in commands)
+    wait_until(lambda: not any(map(is_alive, family)), 20)  # left to themselves, Ray's agents stay for a minute
     process.communicate()
     assert work.submit().scored_rows < 8000
     assert results(work) == list(range(8000))
+
+
+def test_sigterm_on_a_cluster_ends_the_workers_and_is_no_crash(work, address):
+    (work / "steps.py").write_text(TELLS)
+    work.define(double(work), {"x": range(8000)}, feed=[{"python": "steps:tell"}], shard={"rows": 50}, cluster=address)
+    process = work.start()
+    wait_until(work.parts)
+    worker = psutil.Process(int(next(work.folder.glob("pid-*")).name.removeprefix("pid-")))
+    process.send_signal(signal.SIGTERM)
+    assert (process.communicate()[1], process.returncode) == ("distinfer: interrupted; submit again to resume\n", 130)
+    wait_until(lambda: not is_alive(worker), 20)
+    assert not list(work.output.glob("_distinfer/staging/*"))

@@ -8,15 +8,15 @@ import signal
 import time
 from itertools import pairwise
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import distinfer
-from distinfer.data.output import folder as output_folder
 from distinfer.data.shards import keys_between
 from tests.support import data, models
-from tests.support.jobs import Workspace, wait_until
+from tests.support.jobs import Workspace, is_alive, wait_until
 
 DOUBLE = "(float[N] x) => (float[N] y) { y = Mul(x, factor) }"
 SLOW_STEP = "import time\ndef slow(batch):\n    time.sleep(0.02)\n    return {'x': batch['x'].to_numpy()}\n"
@@ -69,32 +69,14 @@ def test_kill_9_again_and_again(work):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_interrupt_stops_cleanly(work, number):
-    process = slow_job(work).start()
+    process = slow_job(work).start(supervised=True, start_new_session=True)
     wait_until(work.parts)
-    process.send_signal(number)
-    assert process.communicate()[1] == "distinfer: interrupted; submit again to resume\n"
+    family = psutil.Process(process.pid).children(recursive=True)
+    (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)  # a terminal tells the whole group
+    assert (process.communicate()[1], process.returncode) == ("distinfer: interrupted; submit again to resume\n", 130)
+    assert (len(family), any(map(is_alive, family)), list(work.output.glob("_distinfer/staging/*"))) == (1, False, [])
     assert 0 < work.submit().scored_rows < 3000
     assert results(work) == list(range(3000))
-
-
-def test_crash_at_each_step_of_replacing_parts(done, monkeypatch, tmp_path):
-    put(done, "b", 7, 8, 9)
-    put(done, "e", 10)
-    sync = output_folder.sync
-    for survived in range(100):
-        shutil.copytree(done.folder, tmp_path / f"copy{survived}")
-        work, steps = Workspace(tmp_path / f"copy{survived}"), iter(range(survived))
-        monkeypatch.setattr(output_folder, "sync", lambda path: (next(steps), sync(path)))  # noqa: B023
-        try:
-            work.submit()
-            break
-        except (StopIteration, RuntimeError):
-            if (work.output / "_SUCCESS").exists():
-                assert results(work) == [7, 8, 9, 5, 10, 6]
-        monkeypatch.setattr(output_folder, "sync", sync)
-        work.submit()
-        assert results(work) == [7, 8, 9, 5, 10, 6]
-    assert 5 < survived < 99
 
 
 def test_finished_job_scores_nothing(done):

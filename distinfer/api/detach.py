@@ -12,6 +12,7 @@ from distinfer.data.steps import Step
 from distinfer.errors import Refused
 from distinfer.fleet.cluster import named_address
 from distinfer.job import yaml_file
+from distinfer.job.address import Address
 from distinfer.job.feed import PythonStep, TextFeed
 from distinfer.job.schema import Job
 from distinfer.job.source import JobLike, JobSource
@@ -29,7 +30,12 @@ class Detached:
 
 
 def detach(
-    job: JobLike, overrides: Sequence[str] = (), *, overwrite: bool = False, observer: Observer | None = None
+    job: JobLike,
+    overrides: Sequence[str] = (),
+    *,
+    overwrite: bool = False,
+    retry_failed: bool = False,
+    observer: Observer | None = None,
 ) -> Detached:
     """Sends the job, and the files that define it, to the cluster's job API. Input and output stay where they are."""
     from distinfer.fleet import ray_jobs
@@ -38,12 +44,23 @@ def detach(
     with source.located(), tempfile.TemporaryDirectory() as folder:
         if (address := named_address(source.job)) is None:
             raise Refused("--detach needs a cluster's address, here or in RAY_ADDRESS", ("cluster",))
+        _refuse_credentials(source.job)
         observer.status("sending the job")
         _pack(source, Path(folder), observer)
-        address, options = ray_jobs.job_api_address(address), " --overwrite" * overwrite
+        address = ray_jobs.job_api_address(address)
+        options = " --overwrite" * overwrite + " --retry-failed" * retry_failed
         return Detached(
             ray_jobs.start_job(address, f"python -m distinfer submit job.yaml{options}", Path(folder)), address
         )
+
+
+def _refuse_credentials(job: Job) -> None:
+    """Ray keeps what is uploaded, and shows it to all who may use the cluster."""
+    for key, locations in (("input", (*job.input.path, *job.input.buckets)), ("output", (job.output.path,))):
+        if any(address.has_credentials for address in filter(None, map(Address.parse, locations))):
+            raise Refused(
+                "--detach sends no credentials; take them out of the address, and give them to the nodes", (key,)
+            )
 
 
 def _pack(source: JobSource, folder: Path, observer: Observer) -> None:

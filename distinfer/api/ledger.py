@@ -10,6 +10,7 @@ from distinfer.api.resolve import Resolved
 from distinfer.data.output.folder import OutputFolder, StagedPart
 from distinfer.data.output.state import State, StoredShard
 from distinfer.errors import JobFailed, Refused
+from distinfer.fleet import supervisor
 from distinfer.fleet.order import Prepared
 from distinfer.runtime.batch_scorer import Tally
 
@@ -23,7 +24,14 @@ class RunLedger:
         self._stored_schema = output.state.schema if output.state and self._standing else None
         # Failures count until a run has succeeded, so submitting again does not wear the limit down.
         self._at_stake = sum(shard.rows for shard in shards if not shard.accepted)
-        self._failed = sum(output.failed[shard.key] for shard in resolved.backlog.done if not shard.accepted)
+        self._accepted = {shard.key for shard in shards if shard.accepted}
+        self._failed = sum(
+            output.failed[key] for key in self._standing - self._accepted - set(resolved.backlog.retried)
+        )
+        self._allowed = resolved.job.max_failed.allowed(self._at_stake)
+        self.may_fail = self._allowed + sum(
+            output.failed[key] for key in self._accepted & set(resolved.backlog.retried)
+        )
         self.rows = sum(shard.rows for shard in shards)
         self.scored = self.truncated = 0
         self.first_failure: str | None = None
@@ -73,32 +81,35 @@ class RunLedger:
             resolved.fingerprint,
             job.model.path,
             resolved.model.revision,
-            job.output.path,
+            self._output.path,
             job.output.suffix,
             self._stored_schema if schema is None else schema,
             self._shards,
             asdict(self.kept) if self.kept else {},
         )
         self._output.begin(state, self._standing)
+        supervisor.note_begun()
 
-    def commit(self, part: StagedPart) -> None:
-        if self._output.publish(part):
-            self.scored += part.rows
-            self.truncated += part.truncated
-            self._failed += part.failed
-            self.tally += part.tally
-            self.note(*part.tally.notes)
-            self.first_failure = self.first_failure or part.reason
-            self._require_few_failures()
+    def publish(self, part: StagedPart) -> bool:
+        return self._output.publish(part)
+
+    def count(self, part: StagedPart) -> None:
+        self.scored += part.scored
+        self.truncated += part.truncated
+        self._failed += 0 if part.key in self._accepted else part.failed
+        self.tally += part.tally
+        self.note(*part.tally.notes)
+        self.first_failure = self.first_failure or part.reason
+        self._require_few_failures()
 
     def _require_few_failures(self) -> None:
-        if self._failed > (allowed := self._resolved.job.max_failed.allowed(self._at_stake)):
+        if self._failed > self._allowed:
             example = f", for example: {self.first_failure}" if self.first_failure else ""
             raise JobFailed(
-                f"{self._failed:,} of {self._at_stake:,} rows failed, and max_failed allows {allowed:,}{example}. "
-                "Each has its reason in '_error'. Mend the input or raise max_failed, and submit again"
+                f"{self._failed:,} of {self._at_stake:,} rows failed, and max_failed allows {self._allowed:,}"
+                f"{example}. Each has its reason in '_error'. Mend the input or raise max_failed, and submit again"
             )
 
-    def progress(self, rows: int) -> None:
+    def progress(self, ahead: int) -> None:
         if self.prepared:
-            self._observer.progress(self.rows - self._resolved.backlog.rows + rows, self.rows)
+            self._observer.progress(self.rows - self._resolved.backlog.rows + self.scored + ahead, self.rows)

@@ -17,10 +17,11 @@ from distinfer.data.output.fingerprint import fingerprint, require_same
 from distinfer.data.output.folder import OutputFolder
 from distinfer.data.output.state import StoredShard
 from distinfer.data.output.writers import require_writable
-from distinfer.data.shards import default_shard_rows
+from distinfer.data.shards import default_shard_rows, fetched_row_bytes
 from distinfer.errors import Refused, suggest
+from distinfer.fleet.cluster import uses_a_cluster
 from distinfer.fleet.order import Kept, WorkOrder
-from distinfer.fleet.reach import Storage
+from distinfer.fleet.reach import Storage, some_images
 from distinfer.job.schema import Job, Parallel
 from distinfer.job.source import JobSource
 from distinfer.models.locate import LocatedModel, locate_model
@@ -42,15 +43,20 @@ class Resolved:
     backlog: Backlog
     notes: tuple[str, ...]
     kept: Kept | None
+    most_part_bytes: float
 
     def shard_rows(self, on_gpu: bool) -> int:
         if self.job.shard:
             return self.job.shard.rows
-        return default_shard_rows(self.model.signature, self.dataset.rows, on_gpu)
+        rows = default_shard_rows(signature := self.model.signature, self.dataset.rows, on_gpu)
+        fitting = self.most_part_bytes / 2 / fetched_row_bytes(signature, self.binding.edits.tails)
+        return int(max(1, min(rows, fitting)))
 
-    def storage(self, staging: Path | None) -> Storage:
-        inputs = [(file.store, file.stamp) for file in spread(self.dataset.files, _PROBED_FILES)]
-        return Storage(inputs, str(staging) if staging else None)
+    def storage(self, output: OutputFolder | None) -> Storage:
+        files = spread(self.dataset.files, _PROBED_FILES)
+        images = some_images(self.job, self.binding.schema, files) if uses_a_cluster(self.job) else []
+        storage = Storage([(file.store, file.stamp) for file in files], None, images=images)
+        return replace(storage, staging=output.staging, output=output.store) if output else storage
 
     def order(self, on_gpu: bool, storage: Storage) -> WorkOrder:
         files, size = self.model.files, self.model.signature.weight_bytes
@@ -68,7 +74,14 @@ class Resolved:
         return work(replace(self, topology=topology, notes=(*self.notes, note)))
 
 
-def resolve(source: JobSource, dataset: Dataset, output: OutputFolder, overwrite: bool, observer: Observer) -> Resolved:
+def resolve(
+    source: JobSource,
+    dataset: Dataset,
+    output: OutputFolder,
+    overwrite: bool,
+    observer: Observer,
+    retry_failed: bool = False,
+) -> Resolved:
     job, state = source.job, None if overwrite else output.state
     observer.status("loading the model")
     revision = state.revision if state and state.model == job.model.path else None
@@ -80,20 +93,29 @@ def resolve(source: JobSource, dataset: Dataset, output: OutputFolder, overwrite
     if state and output.failed:
         require_same(state.fingerprint, current)
         kept = TypeAdapter(Kept).validate_python(state.chosen) if state.chosen else None
-        stored = follow_move(state, job.output.path, dataset.files)
-    backlog = Backlog(
-        stored, output.failed.keys() - _to_retry(job, stored, output, dataset), dataset.files, job.input.missing
+        stored = follow_move(state, output.path, dataset.files)
+    backlog = Backlog(stored, output.failed, dataset.files, job.input.missing)
+    retried = stored if retry_failed else _over_the_limit(job, stored, output)
+    backlog.retry({s.key: (output.part(s.key), count) for s in retried if (count := output.failed.get(s.key))})
+    return Resolved(
+        job,
+        model,
+        dataset,
+        binding,
+        topology,
+        current,
+        backlog,
+        tuple(dataset.notes),
+        kept,
+        output.store.most_moved_bytes,
     )
-    return Resolved(job, model, dataset, binding, topology, current, backlog, tuple(dataset.notes), kept)
 
 
-def _to_retry(job: Job, stored: list[StoredShard], output: OutputFolder, dataset: Dataset) -> set[str]:
-    """After too many failures, their parts are scored again: the cause, such as a missing image, may be gone."""
-    at_stake, present = [shard for shard in stored if not shard.accepted], {file.stamp.path for file in dataset.files}
-    failing = [shard for shard in at_stake if output.failed.get(shard.key)]
-    if sum(output.failed[shard.key] for shard in failing) <= job.max_failed.allowed(sum(s.rows for s in at_stake)):
-        return set()
-    return {shard.key for shard in failing if all(stamp.path in present for stamp, _, _ in shard.ranges)}
+def _over_the_limit(job: Job, stored: list[StoredShard], output: OutputFolder) -> list[StoredShard]:
+    """After too many failures, those rows are scored again unasked: the cause, such as a missing image, may be gone."""
+    at_stake = [shard for shard in stored if not shard.accepted]
+    failed = sum(output.failed.get(shard.key, 0) for shard in at_stake)
+    return at_stake if failed > job.max_failed.allowed(sum(shard.rows for shard in at_stake)) else []
 
 
 def _topology(parallel: Parallel, model: LocatedModel) -> Topology:

@@ -14,36 +14,44 @@ from distinfer.data.dataset import Dataset
 from distinfer.data.output.empty import add_part_if_empty
 from distinfer.data.output.folder import OutputFolder
 from distinfer.errors import JobFailed, one_line
+from distinfer.fleet import supervisor
 from distinfer.fleet.cluster import open_launcher
 from distinfer.fleet.depot import Depot
 from distinfer.fleet.driver import Driver
+from distinfer.fleet.launcher import InProcess
 from distinfer.fleet.outfitter import Outfitter
 from distinfer.job.source import JobLike, JobSource
 
 
 def submit(
-    job: JobLike, overrides: Sequence[str] = (), *, overwrite: bool = False, observer: Observer | None = None
+    job: JobLike,
+    overrides: Sequence[str] = (),
+    *,
+    overwrite: bool = False,
+    retry_failed: bool = False,
+    observer: Observer | None = None,
 ) -> Summary:
     """Scores what the job's output still lacks.
 
     `job` is a job file's path, or a mapping with the same keys. `overrides` are strings like "batch.rows=64".
+    `retry_failed` also scores the rows that have failed before.
     Raises Refused before any work, TryLater where the output is leased or no node came, and JobFailed after that.
     """
     started, source = time.perf_counter(), JobSource(job, overrides)
     with source.located():
         try:
-            summary = _run(source, overwrite, observer or Observer())
+            summary = _run(source, overwrite and not supervisor.has_begun(), retry_failed, observer or Observer())
         except OSError as error:
             raise JobFailed(one_line(error)) from error
     return replace(summary, seconds=time.perf_counter() - started)
 
 
-def _run(source: JobSource, overwrite: bool, observer: Observer) -> Summary:
-    job, output = source.job, OutputFolder(source.job.output.path)
+def _run(source: JobSource, overwrite: bool, retry_failed: bool, observer: Observer) -> Summary:
+    job, output = source.job, OutputFolder(source.job.output.path, source.job.output)
     observer.status("listing the input")
     dataset = Dataset(job.input, job.output.path)
-    with output.lease():
-        resolved = resolve(source, dataset, output, overwrite, observer)
+    with output.lease(observer.status):
+        resolved = resolve(source, dataset, output, overwrite, observer, retry_failed)
         if resolved.backlog.rows:
             ledger, driver = resolved.split_as_needed(lambda laid_out: _score(laid_out, output, observer))
         else:
@@ -57,21 +65,23 @@ def _run(source: JobSource, overwrite: bool, observer: Observer) -> Summary:
 
 def _score(resolved: Resolved, output: OutputFolder, observer: Observer) -> tuple[RunLedger, Driver | None]:
     observer.status("finding workers")
-    notes, storage = list(resolved.notes), resolved.storage(output.staging)
+    notes, storage = list(resolved.notes), resolved.storage(output)
     with open_launcher(resolved.job, resolved.topology, storage, notes) as launcher, ExitStack() as resources:
+        if isinstance(launcher, InProcess):
+            launcher.keeps_apart = output.follows_a_crash  # a row may have caused it
         shards, waiting = resolved.backlog.cut(resolved.shard_rows(launcher.on_gpu))
         ledger, order = RunLedger(resolved, shards, output, observer), resolved.order(launcher.on_gpu, storage)
         ledger.note(*notes)
         outfitter = Outfitter(order, resolved.dataset.files, Depot(Cache(), resources), observer.status, resolved.kept)
         driver = Driver(launcher, order, outfitter, ledger)
         driver.run(waiting)
-        ledger.progress(ledger.scored)
+        ledger.progress(0)
         return ledger, driver
 
 
 def _summary(source: JobSource, output: OutputFolder, ledger: RunLedger, driver: Driver | None) -> Summary:
     summary = Summary(
-        output=source.job.output.path,
+        output=output.path,
         rows=ledger.rows,
         failed_rows=sum(output.failed.values()),
         scored_rows=ledger.scored,

@@ -38,7 +38,7 @@ class Dataset:
         self._schemas: dict[tuple[pa.Schema, bool], str] = {}
         self._oversized: dict[str, str] = {}
         self._why_text: dict[str, str] = {}
-        found, skipped = find_files(source, self._stores, output)
+        found, skipped = find_files(source, self._stores, Stores.path_of(output))
         notes, latest, keys_in = list[str](), None, functools.cache(_keys)
         for file, contents in zip(found, self._inspected(found), strict=True):
             stamp, path = contents.stamp, contents.stamp.path

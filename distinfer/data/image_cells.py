@@ -3,12 +3,15 @@
 import errno
 import os
 import posixpath
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
 
-from distinfer.data.storage import Stores
+from distinfer.data.reader import Window
+from distinfer.data.storage import Store, Stores
 from distinfer.errors import JobFailed, RowFault, byte_size, one_line
 from distinfer.job.address import SCHEMES, Address, without_credentials
 
@@ -22,9 +25,7 @@ def image_bytes(cell: Any, folder: str, stores: Stores) -> bytes:
 
     Raises RowFault, whose text follows "the image ...", or JobFailed for a fault of the storage.
     """
-    if isinstance(cell, dict):
-        cell = cell.get("bytes") or cell.get("path")
-    if not cell:
+    if not (cell := _content_or_path(cell)):
         raise RowFault("is null" if cell is None else "is empty")
     if isinstance(cell, bytes):
         return cell
@@ -42,6 +43,18 @@ def image_bytes(cell: Any, folder: str, stores: Stores) -> bytes:
         if isinstance(error, FileNotFoundError) or getattr(error, "errno", None) in _ABOUT_THE_PATH:
             raise RowFault(f"cannot be read: {store.explain(error)}: {_shown(cell)}") from None
         raise JobFailed(f"cannot read the image {path}: {store.explain(error)}") from None
+
+
+def image_files(window: Window, column: str) -> Iterator[tuple[Store, str]]:
+    """Those that the window's rows point to, whether they exist or not."""
+    for cell, folder in zip(window.column(column).to_pylist(), window.folders(), strict=True):
+        if isinstance(path := _content_or_path(cell), str) and path:
+            with suppress(RowFault, KeyError):
+                yield window.stores.holding(path := _located(path, folder)), path
+
+
+def _content_or_path(cell: Any) -> Any:
+    return cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
 
 
 def _located(cell: str, folder: str) -> str:

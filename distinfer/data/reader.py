@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate, chain, groupby, pairwise
+from itertools import accumulate, chain, groupby
 
 import pyarrow as pa
 
@@ -15,7 +15,7 @@ from distinfer.data.formats import FORMATS
 from distinfer.data.formats.base import ReadBlock, Unreadable, too_large
 from distinfer.data.formats.text import BadRecord
 from distinfer.data.input_file import InputFile
-from distinfer.data.shards import Segment
+from distinfer.data.shards import Place, Segment
 from distinfer.data.storage import Stamp, Stores
 from distinfer.errors import JobFailed
 
@@ -30,12 +30,12 @@ class Window:
     """Consecutive rows, which are encoded, sorted and written together."""
 
     table: pa.Table
-    origins: tuple[tuple[str, int], ...]  # each file's path, and how many of the rows it gave
+    origins: tuple[tuple[str, range], ...]  # each file's path, and which of its rows it gave
     stores: Stores = _NO_BUCKETS  # that its rows may point into
 
     @property
     def count(self) -> int:
-        return sum(rows for _, rows in self.origins)
+        return sum(len(rows) for _, rows in self.origins)
 
     def column(self, name: str) -> pa.Array:
         column = self.table[name]
@@ -45,15 +45,24 @@ class Window:
         return pa.record_batch([self.column(name) for name in columns], self.table.select(list(columns)).schema)
 
     def slice(self, start: int, count: int) -> "Window":
-        ends = [0, *accumulate(rows for _, rows in self.origins)]
-        inside = [min(max(end, start), start + count) for end in ends]
-        origins = zip(self.origins, pairwise(inside), strict=True)
-        rows = tuple((path, b - a) for (path, _), (a, b) in origins)
-        return Window(self.table.slice(start, count), rows, self.stores)
+        ends = [0, *accumulate(len(rows) for _, rows in self.origins)]
+        origins = tuple(
+            (path, rows[max(0, start - first) : max(0, start + count - first)])
+            for (path, rows), first in zip(self.origins, ends, strict=False)
+        )
+        return Window(self.table.slice(start, count), tuple(origin for origin in origins if origin[1]), self.stores)
+
+    @classmethod
+    def joined(cls, windows: Sequence["Window"]) -> "Window":
+        table = pa.Table.from_batches([b for w in windows for b in w.table.to_batches()], windows[0].table.schema)
+        return cls(table, tuple(origin for window in windows for origin in window.origins), windows[0].stores)
+
+    def places(self) -> list[Place]:
+        return [(path, row) for path, rows in self.origins for row in rows]
 
     def folders(self) -> list[str]:
         """For each row, the folder of the file that holds it."""
-        return [folder for path, rows in self.origins for folder in [os.path.dirname(path)] * rows]
+        return [folder for path, rows in self.origins for folder in [os.path.dirname(path)] * len(rows)]
 
 
 class Reader:
@@ -71,10 +80,10 @@ class Reader:
         """A window ends after `rows`, or sooner where they fill that `share` of the usual bound on bytes."""
         most_bytes = int(_MOST_WINDOW_BYTES * share)
         batches: list[pa.RecordBatch] = []
-        origins: list[tuple[str, int]] = []
+        origins: list[tuple[str, range]] = []
         count = size = 0
         for segment, read in self._opened(segments):
-            file = segment.file
+            file, row = segment.file, segment.start
             for batch in read:
                 while batch.num_rows:
                     room = min(most_bytes - size, file.options.max_row_size)
@@ -82,7 +91,7 @@ class Reader:
                     if nbytes > file.options.max_row_size:
                         raise JobFailed(too_large(f"a row of {file.stamp.path}", file.options), ("input",))
                     batches.append(taken)
-                    origins.append((file.stamp.path, taken.num_rows))
+                    origins.append((file.stamp.path, range(row, row := row + taken.num_rows)))
                     batch, count, size = batch.slice(taken.num_rows), count + taken.num_rows, size + nbytes
                     if count == rows or batch.num_rows or size >= most_bytes:
                         yield Window(pa.Table.from_batches(batches, self._schema), tuple(origins), file.stores)
@@ -99,7 +108,10 @@ class Reader:
             if is_small:
                 yield from ahead(self._begun, run, is_remote)
             else:
-                yield from ((segment, self._read(segment)) for segment in run)
+                for _, of_one_file in groupby(run, lambda segment: segment.file.stamp):
+                    *others, last = of_one_file
+                    yield from ((segment, self._read(segment, is_last=False)) for segment in others)
+                    yield last, self._read(last)
 
     def _begun(self, segment: Segment) -> tuple[Segment, Iterable[pa.RecordBatch]]:
         """Reads only so much in advance, since a small file may unpack to any size."""
@@ -109,7 +121,7 @@ class Reader:
             size += batch.get_total_buffer_size()
         return segment, chain(batches, rest)
 
-    def _read(self, segment: Segment) -> Iterator[pa.RecordBatch]:
+    def _read(self, segment: Segment, is_last: bool = True) -> Iterator[pa.RecordBatch]:
         file = segment.file
         try:
             self._seek(file, segment.start)
@@ -123,7 +135,8 @@ class Reader:
                 self._position += end
                 if skipped < end:
                     yield self._conformed(batch.slice(skipped, end - skipped), file)
-            _require_unchanged(file, file.store.stamp(file.stamp.path))
+            if is_last:
+                _require_unchanged(file, file.store.stamp(file.stamp.path))
         except (OSError, pa.ArrowException, Unreadable, BadRecord) as error:
             self._stamp = None
             if isinstance(error, ValueError | Unreadable | BadRecord):  # a changed file looks like a damaged one

@@ -1,19 +1,23 @@
 """Cuts files into shards, and gives them keys that sort in the input's order."""
 
 import bisect
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 from distinfer.data.input_file import InputFile
+from distinfer.program.edits import Tail
 from distinfer.program.signature import Signature
 
 _MOST_BYTES = 256 << 20
 _MOST_ROWS = 1 << 20
 _MOST_FILES = 1000
+_UNKNOWN_SIZE = 1024
 _KEY_DIGITS, _KEY_STEP = 12, 10_000
 # Multiply-adds a second, roughly: a few cores, and a data-centre GPU.
 _SPEED = {False: 1e11, True: 5e13}
+Place = tuple[str, int]  # a file's path, and a row's number in it
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,10 +37,21 @@ class Shard:
 
     key: str
     segments: tuple[Segment, ...]
+    earlier: str | None = None  # its part, if only the failed rows of that are to be scored
+    condemned: tuple[tuple[Place, str], ...] = ()  # rows that would take a worker down, each with its reason
 
     @property
     def rows(self) -> int:
         return sum(segment.stop - segment.start for segment in self.segments)
+
+    def within(self, runs: Iterable[tuple[int, int]]) -> Iterator[Segment]:
+        """The segments that hold these runs of its rows, each given by its start and end."""
+        firsts = [0, *accumulate(segment.stop - segment.start for segment in self.segments)]
+        for start, stop in runs:
+            for number in range(bisect.bisect_right(firsts, start) - 1, bisect.bisect_left(firsts, stop)):
+                whole = self.segments[number]
+                shift = whole.start - firsts[number]
+                yield Segment(whole.file, max(whole.start, start + shift), min(whole.stop, stop + shift))
 
 
 def default_shard_rows(signature: Signature, total_rows: int, on_gpu: bool) -> int:
@@ -54,6 +69,17 @@ def default_shard_rows(signature: Signature, total_rows: int, on_gpu: bool) -> i
     per_second = _SPEED[on_gpu] / max(signature.weight_bytes // 4 * uses, 1)
     rows = min(max(total_rows / 32, 2 * per_second), 40 * per_second, _MOST_ROWS)
     return 1 << max(int(rows), 16).bit_length() - 1
+
+
+def fetched_row_bytes(signature: Signature, tails: Sequence[Tail]) -> int:
+    """A generous estimate from the graph alone."""
+    total = 1
+    for tail in tails:
+        spec = signature.tensors.get(tail.tensor)
+        sizes = [size or _UNKNOWN_SIZE for size in ((spec and spec.shape) or (None, None))[1:]]
+        pools = tail.applies("mean_pool") or tail.applies("cls_pool")
+        total += 4 * math.prod(sizes[pools : -1 if tail.applies("argmax") else None])
+    return total
 
 
 def cut(files: Sequence[InputFile], rows: int) -> Iterator[tuple[Segment, ...]]:

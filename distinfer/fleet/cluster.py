@@ -20,13 +20,17 @@ def named_address(job: Job) -> str | None:
     return None if address in ("", "local") else address
 
 
+def uses_a_cluster(job: Job) -> bool:
+    return bool(named_address(job)) or (job.cluster == "auto" and _is_connected())
+
+
 @contextmanager
 def open_launcher(job: Job, topology: Topology, storage: Storage, notes: list[str]) -> Iterator[Launcher]:
     """A job without a staging folder is only planned. To plan for this machine takes neither Ray nor a GPU."""
-    if (address := named_address(job)) or (job.cluster == "auto" and _is_connected()):
+    if uses_a_cluster(job):
         from distinfer.fleet import ray_session
 
-        with ray_session.joined_ray(address):
+        with ray_session.joined_ray(address := named_address(job)):
             yield _on_cluster(job, topology, storage, f"on the Ray cluster{f' at {address}' if address else ''}")
         return
 

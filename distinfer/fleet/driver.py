@@ -4,10 +4,11 @@ import math
 import queue
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -15,33 +16,42 @@ import pyarrow as pa
 from distinfer.data.output.folder import StagedPart
 from distinfer.data.shards import Shard
 from distinfer.errors import JobFailed, Lost, Refused, TryLater
+from distinfer.fleet.docket import MOST_LOSSES, Docket
 from distinfer.fleet.futures import in_thread
-from distinfer.fleet.launcher import Launcher, Replica, call_all
+from distinfer.fleet.launcher import Launcher, NodeLost, Replica, call_all
 from distinfer.fleet.micro_batches import LEADER
 from distinfer.fleet.order import Host, Prepared, WorkOrder
 from distinfer.fleet.outfitter import Outfitter
 from distinfer.fleet.placement import Slot
+from distinfer.fleet.wary import MOST_SETBACKS
 from distinfer.fleet.watch import Deadlines, Watch
 
 _SHARDS_AHEAD = 2  # so that a replica never drains between shards
-_MOST_ATTEMPTS = 4
 _TICK_SECONDS = 0.5
 _PULSES_A_SECOND = 200
 _SLOTS_SECONDS = 2.0
 _SHRINK_SECONDS = 3.0
 _PLACING_SECONDS = 15.0
 _OUTFITTING_AT_ONCE = 32
+_PUBLISHING_AT_ONCE = 64
 
 
 class Ledger(Protocol):
-    """Where results go. The driver calls it from one thread."""
+    """Where results go. The driver calls all but `publish` from one thread."""
+
+    may_fail: int  # how many more rows, at most
 
     def begin(self, prepared: Prepared) -> pa.Schema:
         """Called for each replica that is ready, before it scores. Returns the schema to write."""
 
-    def commit(self, part: StagedPart) -> None: ...
+    def publish(self, part: StagedPart) -> bool:
+        """False for a late twin of a part that is in already."""
 
-    def progress(self, rows: int) -> None: ...
+    def count(self, part: StagedPart) -> None:
+        """Called once it is published."""
+
+    def progress(self, ahead: int) -> None:
+        """`ahead` rows have been run and are not yet counted."""
 
     def note(self, *texts: str) -> None: ...
 
@@ -53,7 +63,9 @@ class _Member:
     launched: float
     watch: Watch | None = None  # None until it is placed
     shards: dict[str, Shard] = field(default_factory=dict)
-    rows_committed: int = 0
+    publishing: int = 0
+    rows_settled: int = 0  # of those that it has run: counted, or only tried
+    rehearsing: Shard | None = None  # rows that it has read, so that only they can take it down now
 
     @property
     def ready(self) -> bool:
@@ -66,19 +78,19 @@ _Handler = Callable[[_Member, Any], None]
 class Driver:
     def __init__(self, launcher: Launcher, order: WorkOrder, outfitter: Outfitter, ledger: Ledger) -> None:
         self._launcher, self._order, self._outfitter, self._ledger = launcher, order, outfitter, ledger
-        self._deadlines = Deadlines(order.job.parallel.deadline if launcher.can_kill else math.inf)
-        self._events: queue.SimpleQueue[tuple[_Member, _Handler, Future[Any]]] = queue.SimpleQueue()
+        self._deadlines = Deadlines(order.job.parallel.deadline)
+        self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._members: dict[Slot, _Member] = {}
         self._outfitting = threading.Semaphore(_OUTFITTING_AT_ONCE)
-        self._waiting: deque[Shard] = deque()
-        self._attempts: Counter[str | Slot] = Counter()  # by shard, and by slot for replicas that never got ready
-        self._unfinished = self._rows_committed = 0
+        self._publishers = ThreadPoolExecutor(_PUBLISHING_AT_ONCE, "publish")
+        self._false_starts: Counter[Slot] = Counter()
+        self._unfinished = self._setbacks = 0
         self._begun = False
         self.most_replicas = self.restarts = 0
 
     def run(self, shards: Sequence[Shard]) -> None:
         """Returns when every shard is committed."""
-        self._waiting.extend(shards)
+        self._docket = Docket(shards, self._deadlines, self._ledger.may_fail)
         self._unfinished = len(shards)
         next_tick = next_slots = self._last_placed = time.monotonic()
         try:
@@ -94,22 +106,26 @@ class Driver:
         finally:
             for member in self._members.values():
                 member.replica.kill()
+            self._publishers.shutdown(cancel_futures=True)
 
     def _when(self, future: Future[Any], member: _Member, handler: _Handler) -> None:
-        future.add_done_callback(lambda done: self._events.put((member, handler, done)))
+        future.add_done_callback(lambda done: self._events.put(partial(self._on_answer, member, handler, done)))
 
     def _handle_event(self, timeout: float) -> None:
         try:
-            member, handler, future = self._events.get(timeout=timeout)
+            event = self._events.get(timeout=timeout)
         except queue.Empty:
             return
+        event()
+
+    def _on_answer(self, member: _Member, handler: _Handler, future: Future[Any]) -> None:
         if self._members.get(member.slot) is not member:  # a late word from one that was given up
             return
         if isinstance(error := future.exception(), Lost):
-            self._give_up(member, str(error))
+            self._give_up(member, str(error), may_be_a_row=not isinstance(error, NodeLost))
         elif isinstance(error, Refused) and self._begun:  # one unsuitable node need not end a running job
             self._ledger.note(f"a replica is left out: {error}")
-            self._count_attempt(member.slot, "while starting", str(error))
+            self._count_false_start(member.slot, str(error))
             self._remove(member)
         else:
             handler(member, future.result())
@@ -133,7 +149,7 @@ class Driver:
 
     def _launch(self, slot: Slot, asked: Slot, now: float) -> None:
         member = self._members[slot] = _Member(slot, self._launcher.launch(asked), now)
-        self._when(call_all(member.replica, "open", self._order), member, self._on_placed)
+        self._when(call_all(member.replica, "open", self._order, self._setbacks), member, self._on_placed)
 
     def _on_placed(self, member: _Member, hosts: list[Host]) -> None:
         def outfit() -> Prepared:
@@ -147,44 +163,72 @@ class Driver:
         schema, self._begun = self._ledger.begin(prepared), True
         self._when(member.replica.call(LEADER, "start", schema), member, self._on_started)
 
-    def _on_started(self, member: _Member, _: None) -> None:
+    def _on_started(self, member: _Member, longest_step: float) -> None:
         assert member.watch is not None
+        self._deadlines.allow_for(longest_step)  # or a slow step would look stuck before its first rows are through
         member.watch.ready = True
-        self._attempts.pop(member.slot, None)
+        self._false_starts.pop(member.slot, None)
         self._hand_out(member)
 
     def _hand_out(self, member: _Member) -> None:
-        while self._waiting and (not member.shards or self._may_queue(member)):
-            shard = self._waiting.popleft()
-            member.shards[shard.key] = shard
+        while self._docket.waiting and self._has_room(member):
+            self._assign(member, self._docket.waiting.popleft())
+
+    def _has_room(self, member: _Member) -> bool:
+        if not (held := len(member.shards) + member.publishing):
+            return True
+        # A shard that was there when a worker died goes alone, so that another death tells whose fault it is.
+        suspects = any(map(self._docket.is_suspect, (*member.shards, self._docket.waiting[0].key)))
+        # Near the end, a shard in one replica's queue would leave another idle.
+        return held < _SHARDS_AHEAD and len(self._docket.waiting) >= len(self._members) and not suspects
+
+    def _assign(self, member: _Member, shard: Shard) -> None:
+        member.shards[shard.key] = shard
+        if trial := self._docket.trial(shard.key):
+            self._when(member.replica.call(LEADER, "read_ahead", trial), member, partial(self._on_read, trial))
+        else:
             self._when(member.replica.call(LEADER, "score", shard), member, self._on_scored)
 
-    def _may_queue(self, member: _Member) -> bool:
-        # A shard that was there when a worker died goes alone, so that another death tells whose fault it is.
-        suspects = any(key in self._attempts for key in (*member.shards, self._waiting[0].key))
-        # Near the end, a shard in one replica's queue would leave another idle.
-        return len(member.shards) < _SHARDS_AHEAD and len(self._waiting) >= len(self._members) and not suspects
+    def _on_read(self, trial: Shard, member: _Member, _: None) -> None:
+        member.rehearsing = trial
+        self._when(member.replica.call(LEADER, "rehearse"), member, self._on_rehearsed)
+
+    def _on_rehearsed(self, member: _Member, _: None) -> None:
+        assert member.rehearsing is not None
+        member.rows_settled += member.rehearsing.rows
+        member.rehearsing, (shard,) = None, member.shards.values()
+        self._assign(member, self._docket.tried(shard, None))
 
     def _on_scored(self, member: _Member, part: StagedPart) -> None:
         shard = member.shards.pop(part.key)
         if part.rows != shard.rows:
             raise JobFailed(f"a part has {part.rows} rows where its shard has {shard.rows}; it was not committed")
-        self._ledger.commit(part)
-        if part.key in self._attempts:
-            self._deadlines.tighten()
+        self._docket.passed(shard)
+        member.publishing += 1
+        if self._order.storage.output.is_remote:  # where a copy can take seconds
+            publishing = self._publishers.submit(self._ledger.publish, part)
+            publishing.add_done_callback(lambda done: self._events.put(partial(self._count, member, part, done.result)))
+        else:
+            self._count(member, part, partial(self._ledger.publish, part))
+
+    def _count(self, member: _Member, part: StagedPart, is_new: Callable[[], bool]) -> None:
+        if is_new():
+            self._ledger.count(part)
         self._unfinished -= 1
-        self._rows_committed += part.rows
-        member.rows_committed += part.rows
-        self._hand_out(member)
+        member.publishing -= 1
+        member.rows_settled += part.scored
+        if self._members.get(member.slot) is member:
+            self._hand_out(member)
 
     def _tick(self, now: float) -> None:
         watched = [(member, member.watch) for member in self._members.values() if member.watch]
-        ahead = sum(max(0, watch.rows_run - member.rows_committed) for member, watch in watched)
-        self._ledger.progress(self._rows_committed + ahead)
+        self._ledger.progress(sum(max(0, watch.rows_run - member.rows_settled) for member, watch in watched))
         self._last_placed = now if watched else self._last_placed
         if now - self._last_placed > (wait := self._order.job.parallel.wait):
             raise TryLater(f"the cluster had no room for a replica in {wait:g} s")
         for member, watch in watched:
+            if self._members.get(member.slot) is not member:  # it went with another
+                continue
             if cause := watch.overdue(now):
                 self._give_up(member, cause)
             elif watch.asked == math.inf:
@@ -199,27 +243,35 @@ class Driver:
             # A lost replica's shards wait for this sign of life, since its neighbours may be lost too.
             self._hand_out(member)
 
-    def _give_up(self, member: _Member, cause: str) -> None:
+    def _give_up(self, member: _Member, cause: str, may_be_a_row: bool = True) -> None:
         self.restarts += 1
-        for shard in member.shards.values():
-            self._count_attempt(shard.key, f"on {_described(shard)}", cause)
-        if not member.ready:
-            self._count_attempt(member.slot, "while starting", cause)
-        self._ledger.note(f"a replica was lost, and its work is given out again: {cause}")
+        for key, shard in member.shards.items():
+            if member.rehearsing and may_be_a_row:
+                member.shards[key] = self._docket.tried(shard, cause)
+            else:
+                self._docket.lost(shard, cause, may_be_a_row)
         self._remove(member)
+        if may_be_a_row and not self._begun:
+            self._count_setback(cause)
+        elif not member.ready:
+            self._count_false_start(member.slot, cause)
+        self._ledger.note(f"a replica was lost, and its work is given out again: {cause}")
         self._fill_slots()
 
     def _remove(self, member: _Member) -> None:
         del self._members[member.slot]
         member.replica.kill()
-        self._waiting.extendleft(reversed(member.shards.values()))
+        self._docket.waiting.extendleft(reversed(member.shards.values()))
 
-    def _count_attempt(self, key: str | Slot, when: str, cause: str) -> None:
-        self._attempts[key] += 1
-        if self._attempts[key] >= _MOST_ATTEMPTS:
-            raise JobFailed(f"a worker was lost {_MOST_ATTEMPTS} times {when}; last: {cause}")
+    def _count_setback(self, cause: str) -> None:
+        """A row of the sample may be to blame, so the next workers draw it from fewer rows."""
+        self._setbacks += 1
+        if self._setbacks >= MOST_SETBACKS:
+            raise JobFailed(f"a worker was lost {MOST_SETBACKS} times while starting; last: {cause}")
+        for waiting in list(self._members.values()) if self._setbacks > 1 else ():  # each would meet the same row
+            self._remove(waiting)
 
-
-def _described(shard: Shard) -> str:
-    first = shard.segments[0]
-    return f"the {shard.rows:,} rows from row {first.start:,} of {first.file.stamp.path}"
+    def _count_false_start(self, slot: Slot, cause: str) -> None:
+        self._false_starts[slot] += 1
+        if self._false_starts[slot] >= MOST_LOSSES:
+            raise JobFailed(f"a worker was lost {MOST_LOSSES} times while starting; last: {cause}")

@@ -1,10 +1,14 @@
 """What concurrent.futures lacks."""
 
+import queue
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 def _settle(future: Future[Any], work: Callable[[], Any], on_error: Callable[[BaseException], BaseException]) -> None:
@@ -27,6 +31,66 @@ def in_thread(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
     future: Future[Any] = Future()
     threading.Thread(target=_settle, args=(future, lambda: function(*arguments), _unchanged), daemon=True).start()
     return future
+
+
+class Threads:
+    """Takes work in order. Unlike ThreadPoolExecutor's threads, one that is stuck does not keep the process alive."""
+
+    def __init__(self, count: int, name: str) -> None:
+        self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._threads = [threading.Thread(target=self._work, name=name, daemon=True) for _ in range(count)]
+        self._closing, self._closed = threading.Lock(), False
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        future: Future[T] = Future()
+        with self._closing:
+            if self._closed:
+                raise CancelledError
+            self._tasks.put((future, partial(function, *arguments)))
+        return future
+
+    def _work(self) -> None:
+        while task := self._tasks.get():
+            if self._closed:
+                task[0].set_exception(CancelledError())
+            else:
+                _settle(*task, _unchanged)
+            del task  # which may hold a window of rows
+
+    def close(self) -> None:
+        """Cancels the work that has not begun."""
+        with self._closing:
+            self._closed = True
+        for _ in self._threads:
+            self._tasks.put(None)
+
+    def join(self) -> None:
+        for thread in self._threads:
+            thread.join()
+
+
+class OpenCalls:
+    """The calls that a worker has yet to answer. Whoever waits for one must hear when the worker is lost."""
+
+    def __init__(self) -> None:
+        self._futures: set[Future[Any]] = set()
+        self._loss: BaseException | None = None
+
+    def add(self, future: Future[T]) -> Future[T]:
+        self._futures.add(future)
+        future.add_done_callback(self._futures.discard)
+        if self._loss:
+            self.fail(self._loss)
+        return future
+
+    def fail(self, loss: BaseException) -> None:
+        """Also those that are added later."""
+        self._loss = loss
+        for future in self._futures.copy():
+            with suppress(InvalidStateError):
+                future.set_exception(loss)
 
 
 def gathered(sources: Sequence[Future[Any]]) -> Future[list[Any]]:

@@ -4,7 +4,7 @@ import asyncio
 import math
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,8 +15,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from distinfer.comm.post import Post
 from distinfer.errors import DistinferError, Lost, Refused, one_line
-from distinfer.fleet.futures import mapped
-from distinfer.fleet.launcher import Replica
+from distinfer.fleet.futures import OpenCalls, mapped
+from distinfer.fleet.launcher import NodeLost, Replica
 from distinfer.fleet.placement import Demand, Node, Slot
 from distinfer.fleet.reach import Storage
 from distinfer.fleet.worker import Worker
@@ -73,8 +73,6 @@ def require_reach(storage: Storage, nodes: Sequence[Node]) -> None:
 
 
 class RayLauncher:
-    can_kill = True
-
     def __init__(self, demand: Demand, description: str) -> None:
         self._demand, self.on_gpu, self.description = demand, demand.on_gpu, description
         self._actors: Any = ray.remote(_Rank)
@@ -128,7 +126,7 @@ class _RayReplica:
         self._actors, self.group, self.slot, self.ranks = actors, group, slot, len(actors)
         self._on_refusal = on_refusal
         self._refused_by: int | None = None
-        self._open_calls: set[Future[Any]] = set()
+        self._open_calls = OpenCalls()
         self._killed = False
         for actor in actors if len(actors) > 1 else ():
             actor.meet.remote(actors)
@@ -142,10 +140,9 @@ class _RayReplica:
                 self._refused_by = rank
             return error
 
-        future = mapped(self._actors[rank].serve.remote(method, *arguments).future(), _raised, noted)
-        self._open_calls.add(future)
-        future.add_done_callback(self._open_calls.discard)
-        return future
+        return self._open_calls.add(
+            mapped(self._actors[rank].serve.remote(method, *arguments).future(), _raised, noted)
+        )
 
     def kill(self) -> None:
         """Ray kills the processes, since a rank inside a collective may never return."""
@@ -155,10 +152,7 @@ class _RayReplica:
         for actor in self._actors:
             ray.kill(actor)
         remove_placement_group(self.group)
-        # A node that is cut off does not confirm the kill.
-        for future in list(self._open_calls):
-            with suppress(InvalidStateError):
-                future.set_exception(Lost("the replica was ended"))
+        self._open_calls.fail(Lost("the replica was ended"))  # a node that is cut off does not confirm the kill
 
 
 def _raised(answer: Any) -> Any:
@@ -171,5 +165,9 @@ def _translated(error: BaseException) -> BaseException:
     if "No module named 'distinfer'" in str(error):
         return Refused("distinfer is not installed on a node of the cluster; install it on all of them", ("cluster",))
     if isinstance(error, ray.exceptions.RayError) and not isinstance(error, ray.exceptions.RayTaskError):
+        if getattr(error, "preempted", False) or "its node has died" in str(error):
+            return NodeLost("its node has died")
+        if "its worker process has died" in str(error):
+            return Lost("its process died")
         return Lost(one_line(str(error).partition("\n")[0], 200))
     return error

@@ -2,20 +2,24 @@
 
 import queue
 import secrets
+import socket
 import threading
-from collections.abc import Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError, Future
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
 from distinfer.data.codec import RowDecoder, RowEncoder
-from distinfer.data.output.folder import StagedPart
+from distinfer.data.output.folder import StagedPart, storage_faults
+from distinfer.data.output.parts import failed_rows, merge, runs
 from distinfer.data.output.writers import open_part
 from distinfer.data.reader import Reader, Window
+from distinfer.data.screening import encode_screened
 from distinfer.data.shards import Shard
+from distinfer.fleet.futures import Threads
 from distinfer.fleet.order import Draft, WorkOrder
+from distinfer.fleet.reach import fetch_images
 from distinfer.runtime.batch_scorer import BatchScorer
 from distinfer.runtime.batching import cut_batches
 from distinfer.runtime.predictor import Model
@@ -51,42 +55,67 @@ class Scorer:
         self._encode, self._decode = encode, decode
         self._run = BatchScorer(model, draft.rules, order.binding.edits, draft.layouts, draft.safeguards, True)
         self._reader = Reader(order.binding.schema)
-        self._feeding, self._writing = ThreadPoolExecutor(1, "feed"), ThreadPoolExecutor(1, "write")
-        self._lanes = ThreadPoolExecutor(model.lanes, "run")
+        self._feeding, self._writing = Threads(1, "feed"), Threads(1, "write")
+        self._lanes = Threads(model.lanes, "run")
         self._room = threading.Semaphore(_WINDOWS_IN_FLIGHT)
         self._lock = threading.Lock()
         self._closed = False
+        self._store = order.storage.output
         self.rows_run = 0
 
     def submit(self, shard: Shard) -> Future[StagedPart]:
         channel: _Channel = queue.SimpleQueue()
         with self._lock:
-            self._feeding.submit(self._feed, shard, channel)
-            return self._writing.submit(self._write, shard, channel)
+            retried = self._feeding.submit(self._failed_rows, shard)
+            self._feeding.submit(self._feed, shard, retried, channel)
+            return self._writing.submit(self._stage, shard, retried, channel)
+
+    def read_ahead(self, shard: Shard) -> None:
+        """Does all reading for `rehearse`, so that a storage that hangs is not taken for a row that does."""
+        self._rehearsal = shard, list(self._reader.windows(shard.segments, self._draft.window_rows))
+        for window in self._rehearsal[1]:
+            fetch_images(self._order.job, window)
+
+    def rehearse(self) -> None:
+        """Scores those rows and writes nothing. No shard may be under way."""
+        shard, windows = self._rehearsal
+        for running in (self._launch(shard, window) for window in windows):
+            self._decoded(running)
 
     def close(self) -> None:
         self._closed = True
         self._room.release(_WINDOWS_IN_FLIGHT)
-        self._lanes.shutdown(cancel_futures=True)
-        self._feeding.shutdown()
-        self._writing.shutdown()
+        for threads in (steps := (self._writing, self._lanes)):
+            threads.close()
+        # Last, since a part that is being written ends only on its word.
+        self._feeding.submit(self._feeding.close)
+        for threads in (*steps, self._feeding):
+            threads.join()
 
-    def _feed(self, shard: Shard, channel: _Channel) -> None:
+    def _failed_rows(self, shard: Shard) -> list[int] | None:
+        if shard.earlier is None:
+            return None
+        with storage_faults(self._store, f"read {shard.earlier}"):
+            return failed_rows(self._store, shard.earlier)
+
+    def _feed(self, shard: Shard, retried: Future[list[int] | None], channel: _Channel) -> None:
         try:
-            for window in self._reader.windows(shard.segments, self._draft.window_rows):
+            segments = shard.segments if (places := retried.result()) is None else shard.within(runs(places))
+            for window in self._reader.windows(segments, self._draft.window_rows):
                 if not self._closed:
                     self._room.acquire()
                 if self._closed:
                     raise CancelledError
-                rows = self._encode(window)
-                self._count(len(rows.errors))
-                batches = [
-                    self._lanes.submit(self._score, rows, index) for index in cut_batches(rows, self._draft.rules)
-                ]
-                channel.put(_Running(window, rows, batches))
+                channel.put(self._launch(shard, window))
             channel.put(None)
         except BaseException as error:
             channel.put(error)
+
+    def _launch(self, shard: Shard, window: Window) -> _Running:
+        rows = encode_screened(self._encode, window, dict(shard.condemned).get if shard.condemned else None)
+        self._count(len(rows.errors))
+        batches = [self._lanes.submit(self._score, rows, index) for index in cut_batches(rows, self._draft.rules)]
+        return _Running(window, rows, batches)
 
     def _score(self, rows: RowSet, index: Index) -> Outcome[dict[str, Array]]:
         outcome = self._run(rows, index)
@@ -97,15 +126,30 @@ class Scorer:
         with self._lock:
             self.rows_run += rows
 
+    def _decoded(self, running: _Running) -> pa.Table:
+        return self._decode(running.window, running.rows, [batch.result() for batch in running.batches], self._schema)
+
+    def _stage(self, shard: Shard, retried: Future[list[int] | None], channel: _Channel) -> StagedPart:
+        with storage_faults(self._store, f"write in {self._order.storage.staging} from {socket.gethostname()}"):
+            part = self._write(shard, channel)
+            return self._merged(part, shard.earlier, retried.result() or []) if shard.earlier else part
+
+    def _merged(self, patch: StagedPart, earlier: str, places: Sequence[int]) -> StagedPart:
+        name, output = f"merged-{patch.name}", self._order.job.output
+        rows = merge(self._store, earlier, self._staged(patch.name), places, self._staged(name), output)
+        self._store.remove(self._staged(patch.name))
+        return replace(patch, name=name, rows=rows, retried=patch.rows)
+
+    def _staged(self, name: str) -> str:
+        return f"{self._order.storage.staging}/{name}"
+
     def _write(self, shard: Shard, channel: _Channel) -> StagedPart:
-        assert self._order.storage.staging is not None
         name = f"{shard.key}-{secrets.token_hex(4)}.tmp"
         written = failed = truncated = 0
         reason = None
-        with open_part(Path(self._order.storage.staging, name), self._order.job.output, self._schema) as write:
+        with open_part(self._staged(name), self._order.job.output, self._schema, self._store) as write:
             for running in _received(channel):
-                rows, outcomes = running.rows, [batch.result() for batch in running.batches]
-                table = self._decode(running.window, rows, outcomes, self._schema)
+                rows, table = running.rows, self._decoded(running)
                 write(table)
                 self._room.release()
                 written, failed, truncated = written + len(table), failed + len(rows.errors), truncated + rows.truncated

@@ -2,7 +2,7 @@
 
 import math
 
-_PATIENCE_WHILE_STARTING = 10  # loading a large model can keep a process from answering
+PATIENCE_WHILE_STARTING = 10  # loading a large model can keep a process from answering
 LONGEST_START = 60  # deadlines; engines can take long to build
 _PAUSE_MARGIN = 10
 
@@ -39,7 +39,7 @@ class Watch:
         self.rows_run = 0
 
     def overdue(self, now: float) -> str | None:
-        if now - self.asked > self._deadlines.answer * (1 if self.ready else _PATIENCE_WHILE_STARTING):
+        if now - self.asked > self._deadlines.answer * (1 if self.ready else PATIENCE_WHILE_STARTING):
             return f"a rank did not answer for {now - self.asked:.0f} s"
         if not self.ready and now - self._placed > self._deadlines.answer * LONGEST_START:
             return f"it was not ready after {now - self._placed:.0f} s; raise parallel.deadline if it needs longer"

@@ -28,6 +28,7 @@ from distinfer.fleet.futures import in_thread, mapped
 from distinfer.fleet.micro_batches import LEADER, Rank
 from distinfer.fleet.order import Draft, Host, LoadReport, Verdict, WorkOrder
 from distinfer.fleet.scorer import Scorer
+from distinfer.fleet.wary import WaryDecoder, WaryEncoder, sample_screen
 from distinfer.runtime.machine import Machine
 from distinfer.runtime.predictor import Model, Predictor
 from distinfer.runtime.variant import Variant
@@ -43,8 +44,8 @@ class Worker:
         self._cores, self._post = cores, post
         self._resources = ExitStack()
         self._examiner: Examiner | None = None
-        self._encoder: RowEncoder | None = None
-        self._decoder: RowDecoder | None = None
+        self._encoder: WaryEncoder | None = None
+        self._decoder: WaryDecoder | None = None
         self._scorer: Scorer | None = None
         self._rank: Rank | None = None
 
@@ -62,8 +63,10 @@ class Worker:
             return Refused(str(error), error.at)  # the sample has shown it, before any work
         return error
 
-    def open(self, order: WorkOrder) -> Host:
-        node = socket.gethostname()
+    def open(self, order: WorkOrder, setbacks: int = 0) -> Host:
+        """`setbacks` counts the workers that were lost before any got ready."""
+        node, self._screen = socket.gethostname(), sample_screen(setbacks)
+        self._patience = order.job.parallel.deadline * 4 ** min(setbacks, 2)
         if order.version != distinfer.__version__:
             raise Refused(f"{node} has distinfer {distinfer.__version__}, and this is {order.version}", ("cluster",))
         if (self._post is None or self._post.rank == LEADER) and (refusal := order.storage.refusal()):
@@ -88,11 +91,12 @@ class Worker:
         return self._depot(method, *arguments)
 
     def _encode(self) -> RowEncoder:
-        self._encoder = self._encoder or RowEncoder(self._order.binding, self._workshop)
+        self._encoder = self._encoder or WaryEncoder(self._order.binding, self._workshop)
+        self._encoder.screen = self._screen
         return self._encoder
 
     def _decode(self) -> RowDecoder:
-        self._decoder = self._decoder or RowDecoder(self._order.binding, self._workshop, self._draft.layouts)
+        self._decoder = self._decoder or WaryDecoder(self._order.binding, self._workshop, self._draft.layouts)
         return self._decoder
 
     def _examine(self, files: Sequence[InputFile] = ()) -> Examiner:
@@ -137,17 +141,30 @@ class Worker:
         return is_whole_on_gpu and gains and devices.decodes_jpeg_on_gpu()
 
     def _encode_on_gpu(self) -> RowEncoder:
-        return RowEncoder(self._order.binding, replace(self._workshop, has_gpu=True))
+        encoder = WaryEncoder(self._order.binding, replace(self._workshop, has_gpu=True))
+        encoder.screen = self._screen
+        return encoder
 
-    def start(self, schema: pa.Schema) -> None:
+    def start(self, schema: pa.Schema) -> float:
+        """Gives the longest that a feed or fetch has taken on the sample."""
         self._examiner = None  # with its copy of the model
+        self._screen = None
         encode = self._encode_on_gpu() if self._draft.decodes_on_gpu else self._encode()
         self._scorer = Scorer(self._order, self._draft, schema, self._model, encode, self._decode())
         self._resources.callback(self._scorer.close)
+        return max(step.longest_seconds for step in (self._encoder, self._decoder) if step)
 
     def score(self, shard: Shard) -> Future[StagedPart]:
         assert self._scorer is not None
         return self._scorer.submit(shard)
+
+    def read_ahead(self, shard: Shard) -> None:
+        assert self._scorer is not None
+        self._scorer.read_ahead(shard)
+
+    def rehearse(self) -> None:
+        assert self._scorer is not None
+        self._scorer.rehearse()
 
     def pulse(self) -> int:
         """How many rows it has run so far."""
@@ -155,7 +172,12 @@ class Worker:
             if isinstance(error, Refused | MemoryError):  # starting again would not help
                 raise error
             raise Lost(f"rank {self._rank.number} failed: {type(error).__name__}: {one_line(error)}")
-        return self._scorer.rows_run if self._scorer else 0
+        if self._scorer:
+            return self._scorer.rows_run
+        if any(step and step.busy_seconds > self._patience for step in (self._encoder, self._decoder)):
+            advice = "raise parallel.deadline if it needs longer"
+            raise Lost(f"a feed or fetch did not get through the sample in {self._patience:g} s; {advice}")
+        return 0
 
     def close(self) -> None:
         if self._post:

@@ -34,6 +34,10 @@ class Address:
         return f"{self.scheme}://{self.bucket}"
 
     @property
+    def has_credentials(self) -> bool:
+        return bool(self.login or (self.scheme == "abfs" and self.query))
+
+    @property
     def parameters(self) -> dict[str, str]:
         return dict(parse_qsl(self.query))
 

@@ -49,7 +49,7 @@ def _absolute_or_stored(path: str, info: ValidationInfo) -> str:
     if address is None or address.scheme in ("file", "hf"):
         return _absolute(path, info)
     if address.scheme not in SCHEMES:
-        raise problem(f"'{address.scheme}://' is not read; give a path, or an s3://, gs:// or abfs:// address")
+        raise problem(f"'{address.scheme}://' is not supported; give a path, or an s3://, gs:// or abfs:// address")
     if not re.fullmatch(r"[\w.$-]+(@[\w.-]+)?" if address.scheme == "abfs" else r"[\w.-]+", address.bucket):
         raise problem(f"expected a bucket's name after '{address.scheme}://'; a server goes in 'endpoint'")
     if address.scheme != "abfs" and (unknown := address.parameters.keys() - set(_PARAMETERS)):

@@ -7,7 +7,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, ByteSize, Field, model_validator
 
 from distinfer.job.address import SCHEMES, Address
-from distinfer.job.section import AsList, Location, Names, NoFlag, Positive, Section, StoredLocation, one_of, problem
+from distinfer.job.section import AsList, Names, NoFlag, Positive, Section, StoredLocation, one_of, problem
 
 _COMPRESSIONS = {
     "parquet": ("snappy", "zstd", "gzip", "brotli", "lz4", "none"),
@@ -96,10 +96,10 @@ class Input(ReaderOptions, StoreOptions):
         return self
 
 
-class Output(Section):
+class Output(StoreOptions):
     shorthand = "path"
 
-    path: Location
+    path: Annotated[StoredLocation, Field(repr=False)]
     format: Annotated[str, one_of(*_COMPRESSIONS)] = "parquet"
     compression: str | None = None
 

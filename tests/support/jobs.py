@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
@@ -14,6 +15,7 @@ import distinfer
 from tests.support import data
 
 FEATURES = [{"columns": [f"f{number}" for number in range(32)]}]
+SUPERVISED = ("-c", "from distinfer.fleet.supervisor import supervise; supervise(); import distinfer.__main__")
 EMBED = {"feed": [{"text": "text"}], "fetch": {"embedding": {"apply": ["mean_pool", "normalize"]}}}
 
 
@@ -49,8 +51,14 @@ class Workspace:
     def read(self):
         return pa.concat_tables(pq.read_table(part) for part in self.parts())
 
-    def start(self, *arguments, command="submit", **options):
-        line = [sys.executable, "-m", "distinfer", command, str(self.file), *arguments]
+    def start(self, *arguments, command="submit", supervised=False, **options):
+        line = [
+            sys.executable,
+            *(SUPERVISED if supervised else ("-m", "distinfer")),
+            command,
+            str(self.file),
+            *arguments,
+        ]
         return subprocess.Popen(line, text=True, **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options})
 
     def run(self, *arguments, **options):
@@ -67,6 +75,13 @@ def assert_close(actual, expected, tolerance=1e-4):
     actual = matrix(actual) if isinstance(actual, pa.ChunkedArray) else np.asarray(actual)
     assert actual.shape == np.shape(expected)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def wait_until(condition, seconds=120):

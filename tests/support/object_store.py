@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import pyarrow.parquet as pq
 from pyarrow import fs
 
 from tests.support.jobs import wait_until
@@ -54,6 +55,18 @@ class Bucket:
     def put(self, key, content):
         with self.client.open_output_stream(f"{self.name}/{key}", compression=None) as file:
             file.write(content)
+
+    def keys(self, prefix):
+        """Those of files, from the prefix on."""
+        found = self.client.get_file_info(fs.FileSelector(f"{self.name}/{prefix}", True, recursive=True))
+        return sorted(info.path.removeprefix(f"{self.name}/{prefix}/") for info in found if info.is_file)
+
+    def get(self, key):
+        with self.client.open_input_file(f"{self.name}/{key}") as file:
+            return file.read()
+
+    def table(self, prefix):
+        return pq.read_table(f"{self.name}/{prefix}", filesystem=self.client)
 
     def upload(self, folder, prefix):
         for path in Path(folder).rglob("*"):

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 from distinfer.api import plan, submit
 from distinfer.comm.post import Post
+from distinfer.errors import Lost
+from distinfer.fleet.futures import OpenCalls
 from distinfer.fleet.placement import Slot
 from distinfer.fleet.worker import Worker
 
@@ -20,18 +22,20 @@ def connected_posts(ranks, on_message=lambda *_: None):
 
 class Replica:
     def __init__(self, ranks, on_message):
+        self.open_calls = OpenCalls()
         self.ranks, self.workers = ranks, [Worker(1, post) for post in connected_posts(ranks, on_message)]
 
     def call(self, rank, method, *arguments):
-        return self.workers[rank].serve(method, *arguments)
+        return self.open_calls.add(self.workers[rank].serve(method, *arguments))
 
     def kill(self):
+        self.open_calls.fail(Lost("the replica was ended"))
         for worker in self.workers:
             worker.close()
 
 
 class Launcher:
-    description, can_kill = "on threads", True
+    description = "on threads"
 
     def __init__(self):
         self.on_message = lambda *_: None

@@ -3,7 +3,7 @@
 import bisect
 import os
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -34,9 +34,16 @@ class Backlog:
         self.kept = [shard for shard in standing if shard.ranges[0][0] not in holed]
         self.done = [shard for shard in self.kept if shard.key in published]
         self._published = {shard.key for shard in self.done}
+        self.retried: dict[str, str] = {}
         covered = {stamp for shard in self.kept for stamp, _, _ in shard.ranges}
         self._uncovered = [file for file in files if file.rows and file.stamp not in covered]
         self.rows = sum(s.rows for s in self.kept if s.key not in published) + sum(f.rows for f in self._uncovered)
+
+    def retry(self, parts: Mapping[str, tuple[str, int]]) -> None:
+        """Adds the failed rows of done shards. `parts` gives, by key, a part's path and their number."""
+        readable = (s.key for s in self.done if s.key in parts and all(f.path in self._files for f, _, _ in s.ranges))
+        self.retried = {key: parts[key][0] for key in readable}
+        self.rows += sum(parts[key][1] for key in self.retried)
 
     def _stands(self, shard: StoredShard, published: bool, fresh: list[str], missing: str) -> bool:
         if not (paths := [stamp.path for stamp, _, _ in shard.ranges]):  # the part of an input without rows
@@ -74,10 +81,12 @@ class Backlog:
         shards.sort(key=lambda shard: shard.key)
         return shards, [
             Shard(
-                shard.key, tuple(Segment(self._files[stamp.path], start, stop) for stamp, start, stop in shard.ranges)
+                shard.key,
+                tuple(Segment(self._files[stamp.path], start, stop) for stamp, start, stop in shard.ranges),
+                self.retried.get(shard.key),
             )
             for shard in shards
-            if shard.key not in self._published
+            if shard.key not in self._published or shard.key in self.retried
         ]
 
 

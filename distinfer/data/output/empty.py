@@ -20,6 +20,6 @@ def add_part_if_empty(folder: OutputFolder, output: Output, binding: Binding) ->
     fetched = [(fetch.name, pa.null()) for fetch in binding.fetches]
     schema = pa.schema([*map(binding.schema.field, binding.keep), *fetched, (ERROR_COLUMN, pa.string())])
     folder.begin(replace(folder.state, shards=[StoredShard(key, ())]), set())
-    with open_part(folder.staging / f"{key}.tmp", output, schema):
+    with open_part(f"{folder.staging}/{key}.tmp", output, schema, folder.store):
         pass
     folder.publish(StagedPart(key, f"{key}.tmp", 0, 0, 0, None))

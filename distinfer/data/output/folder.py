@@ -1,21 +1,23 @@
-"""The output folder: its lease, its state, and the commit of a part."""
+"""The output folder, on a disk or in an object store: its state, and the commit of a part."""
 
-import fcntl
 import os
 import secrets
-import shutil
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
+from distinfer.data.ahead import ahead
+from distinfer.data.output.lease import FileLease, Lease, StoreLease
 from distinfer.data.output.state import State, StoredShard
-from distinfer.data.output.writers import sync
-from distinfer.errors import Refused, TryLater, listing
+from distinfer.data.storage import Store, Stores
+from distinfer.errors import DistinferError, JobFailed, Refused, listing
+from distinfer.job.storage import StoreOptions
 from distinfer.runtime.batch_scorer import Tally
 
 STATE_FOLDER = "_distinfer"
 _PREFIX = "part-"
+_SUCCESS = "_SUCCESS"
 _AT = ("output",)
 
 
@@ -30,115 +32,170 @@ class StagedPart:
     truncated: int
     reason: str | None  # of its first failed row
     tally: Tally = field(default_factory=Tally)
+    retried: int | None = None  # where it replaces a part: how many failed rows that had
+
+    @property
+    def scored(self) -> int:
+        return self.rows if self.retried is None else self.retried
+
+
+@contextmanager
+def storage_faults(store: Store, doing: str, kind: type[DistinferError] = JobFailed) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = "; what is committed stays, so submit again once that is mended" if kind is JobFailed else ""
+        raise kind(f"cannot {doing}: {store.explain(error)}{advice}", _AT if kind is Refused else ()) from None
 
 
 class OutputFolder:
     """Anyone may read one. Only the holder of `lease()` changes it.
 
-    A part's presence is its commit, so a crash at any point leaves each shard either done or not.
+    A part's presence is its commit, so a crash at any point leaves each shard either done or not. Every file arrives
+    by a move from this run's staging folder, which the next run removes: so a run that was taken over can add nothing.
     """
 
-    def __init__(self, path: str) -> None:
-        self.path = Path(path)
-        self._own = self.path / STATE_FOLDER
-        self._success = self.path / "_SUCCESS"
-        # Each run stages in a folder of its own, so an older run's workers have nowhere to write.
-        self.staging = self._own / "staging" / secrets.token_hex(8)
+    def __init__(self, location: str, options: StoreOptions | None = None) -> None:
+        self.path = Stores.path_of(location)
+        self.store = Stores([location], options).holding(self.path)
+        self._own = f"{self.path}/{STATE_FOLDER}"
+        self._marks, self._state_file = f"{self._own}/failed", f"{self._own}/job.json"
+        self.staging = f"{self._own}/staging/{secrets.token_hex(8)}"
         self.state: State | None = None
         self.failed: dict[str, int] = {}  # by the key of each published part
+        self.succeeded = False  # as of `read`
+        self.follows_a_crash = False
 
     def read(self) -> None:
-        if self.path.exists() and not self.path.is_dir():
-            raise Refused(f"{self.path} is a file; the output is a folder of parts", _AT)
-        names = _names_in(self.path)
-        if not (self._own / "job.json").exists():
-            if others := sorted(n for n in names - {STATE_FOLDER, "lost+found"} if not n.startswith(".")):
-                raise Refused(f"{self.path} holds files of others ({listing(others, 3)}); use an empty folder", _AT)
-            return
-        state = State.read(self._own / "job.json")
-        if self._success.name in names:
-            state = replace(state, shards=[StoredShard(s.key, s.ranges, accepted=True) for s in state.shards])
-        marks = (name.partition("-") for name in _names_in(self._own / "failed"))
-        counts = {key: int(count) for key, _, count in marks if count.isdecimal()}
-        self.state = state
-        self.failed = {s.key: counts.get(s.key, 0) for s in state.shards if f"{_PREFIX}{s.key}{state.suffix}" in names}
+        with storage_faults(self.store, f"read {self.path}", Refused):
+            if not self._has_state():
+                return
+            names = self.store.names(self.path)
+            with self.store.open(self._state_file) as file:
+                state = State.decode(file.read(), self._state_file)
+            self.succeeded = _SUCCESS in names
+            if self.succeeded:
+                state = replace(state, shards=[StoredShard(s.key, s.ranges, accepted=True) for s in state.shards])
+            self.state, counts = state, defaultdict[str, list[int]](list)
+            for key, _, count in (name.partition("-") for name in self.store.names(self._marks)):
+                counts[key] += [int(count)] if count.isdecimal() else []
+            keys = (shard.key for shard in state.shards if f"{_PREFIX}{shard.key}{state.suffix}" in names)
+            self.failed = {key: self._failed_in(key, counts.get(key) or [0]) for key in keys}
+
+    def _failed_in(self, key: str, marked: list[int]) -> int:
+        """Two marks mean a crash while the part was replaced, and only the part knows which holds."""
+        if len(marked) == 1:
+            return marked[0]
+        from distinfer.data.output.parts import failed_rows  # which loads the ONNX libraries
+
+        return len(failed_rows(self.store, self.part(key)))
+
+    def _has_state(self) -> bool:
+        if self.store.exists(self._state_file):
+            return True
+        try:
+            names = self.store.names(self.path) - {STATE_FOLDER, "lost+found"}
+        except NotADirectoryError:
+            raise Refused(f"{self.path} is a file; the output is a folder of parts", _AT) from None
+        if others := sorted(name for name in names if not name.startswith(".")):
+            if self.store.exists(self._state_file):  # a running job has begun meanwhile
+                return True
+            raise Refused(f"{self.path} holds files of others ({listing(others, 3)}); use an empty folder", _AT)
+        return False
 
     @contextmanager
-    def lease(self) -> Iterator[None]:
-        """A lock that the system drops when its process ends, however it ends."""
-        self.read()  # refuses another's folder before anything is put in it
-        existed = self.path.exists()
+    def lease(self, status: Callable[[str], None] = lambda _: None) -> Iterator[None]:
+        with storage_faults(self.store, f"read {self.path}", Refused):
+            self._has_state()  # refuses another's folder before anything is put in it
+        is_new = not (self.store.is_remote or self.store.exists(self.path))
+        places, is_read = (self.store, self._own, self.staging), False
+        self._lease: Lease = StoreLease(*places, status) if self.store.is_remote else FileLease(*places)
         try:
-            (self._own / "failed").mkdir(parents=True, exist_ok=True)
-            lock = open(self._own / "lease", "w")  # noqa: SIM115
-        except OSError as error:
-            raise Refused(f"cannot write in {self.path}: {error.strerror}", _AT) from None
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                # A refused run removes the file, and a lock on a removed file excludes no one.
-                taken = os.path.samestat(os.fstat(lock.fileno()), os.stat(lock.name))
-            except (BlockingIOError, FileNotFoundError):
-                taken = False
-            if not taken:
-                raise TryLater(f"another distinfer is writing to {self.path}; try again when it has ended")
+            with storage_faults(self.store, f"write in {self.path}", Refused):
+                self._lease.take()
+                self.store.make_folder(self._marks)
             self.read()
-            shutil.rmtree(self.staging.parent, ignore_errors=True)
-            self.staging.mkdir(parents=True)
-            try:
-                yield
-            finally:
-                shutil.rmtree(self.staging.parent if self.state else self._own, ignore_errors=True)
-                if not existed and not self.state:
-                    with suppress(OSError):
-                        self.path.rmdir()
+            self.follows_a_crash, is_read = self._lease.crashed, True
+            yield
+        finally:
+            self._lease.release(leave_nothing=is_read and not self.state)
+            if is_new and not self.state:
+                with suppress(OSError):
+                    os.rmdir(self.path)
 
     def begin(self, state: State, standing: set[str]) -> None:
         """Removes the parts that are not `standing`, then stores the state. Their keys may be used again."""
         stale = self.failed.keys() - standing
-        if stale or len(standing) < len(state.shards):
-            self._success.unlink(missing_ok=True)
-            sync(self.path)
-        for key in stale:
-            self._part(key).unlink()
-            del self.failed[key]
-        for name in _names_in(self._own / "failed"):
-            if name.partition("-")[0] not in standing:
-                (self._own / "failed" / name).unlink()
-        sync(self._own / "failed")
-        sync(self.path)
-        (draft := self.staging / "state").write_bytes(state.encode())
-        sync(draft)
-        draft.rename(self._own / "job.json")
-        sync(self._own)
-        self.state = state
+        with self._changing():
+            if stale or len(standing) < len(state.shards):
+                self._remove(f"{self.path}/{_SUCCESS}")
+                self.store.sync(self.path)
+            self._remove(*map(self.part, stale))
+            self.store.sync(self.path)  # or a part could outlive its mark
+            self.failed = {key: count for key, count in self.failed.items() if key in standing}
+            true_marks = {self._mark(key, count) for key, count in self.failed.items()}
+            self._remove(*{f"{self._marks}/{name}" for name in self.store.names(self._marks)} - true_marks)
+            self.store.sync(self._marks)
+            self.state = state  # even if only the answer to the next step is lost
+            self._place(self._state_file, state.encode())
 
     def publish(self, part: StagedPart) -> bool:
-        """False for a late twin of a part that is in already."""
-        if part.key in self.failed:
-            (self.staging / part.name).unlink(missing_ok=True)
-            return False
-        if part.failed:
-            (self._own / "failed" / f"{part.key}-{part.failed}").touch()
-            sync(self._own / "failed")
-        (self.staging / part.name).rename(self._part(part.key))
-        self.failed[part.key] = part.failed
+        """False for a late twin of a part that is in already. Several threads may publish different parts."""
+        before, staged = self.failed.get(part.key), f"{self.staging}/{part.name}"
+        with self._changing():
+            if before is not None and part.retried is None:
+                self.store.remove(staged)
+                return False
+            is_recounted = part.failed != (before or 0)
+            if is_recounted:
+                self._place(self._mark(part.key, part.failed))
+            self._move(staged, self.part(part.key))
+            self.failed[part.key] = part.failed
+            if is_recounted and before:
+                self.store.sync(self.path)
+                self._remove(self._mark(part.key, before))
         return True
 
     def finish(self) -> None:
-        sync(self.path)  # every part is durable before the mark that vouches for them
-        self._success.touch()
-        sync(self.path)
-
-    def _part(self, key: str) -> Path:
         assert self.state is not None
-        return self.path / f"{_PREFIX}{key}{self.state.suffix}"
+        with self._changing():
+            self.store.sync(self.path)  # every part is durable before the mark that vouches for them
+            names = self.store.names(self.path)
+            if gone := [s.key for s in self.state.shards if f"{_PREFIX}{s.key}{self.state.suffix}" not in names]:
+                self._remove(f"{self.path}/{_SUCCESS}")
+                raise JobFailed(f"{self.part(gone[0])} was removed while the job ran; submit again to score it")
+            if _SUCCESS not in names:
+                self._place(f"{self.path}/{_SUCCESS}")
 
+    def part(self, key: str) -> str:
+        assert self.state is not None
+        return f"{self.path}/{_PREFIX}{key}{self.state.suffix}"
 
-def _names_in(folder: Path) -> set[str]:
-    try:
-        return set(os.listdir(folder))
-    except FileNotFoundError:
-        return set()
-    except OSError as error:
-        raise Refused(f"cannot list {folder}: {error.strerror}", _AT) from None
+    def _mark(self, key: str, failed: int) -> str:
+        return f"{self._marks}/{key}-{failed}"
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with storage_faults(self.store, f"write in {self.path}"):
+            try:
+                yield
+            except OSError:
+                with suppress(OSError):
+                    self._lease.require()  # which may know a better reason
+                raise
+
+    def _place(self, path: str, content: bytes = b"") -> None:
+        self.store.put(draft := f"{self.staging}/{os.path.basename(path)}.tmp", content)
+        self._move(draft, path)
+        self.store.sync(os.path.dirname(path))
+
+    def _move(self, staged: str, path: str) -> None:
+        self._lease.require()
+        self.store.move(staged, path)
+
+    def _remove(self, *paths: str) -> None:
+        def remove(path: str) -> None:
+            self._lease.require()
+            self.store.remove(path)
+
+        list(ahead(remove, paths, remote=True) if self.store.is_remote else map(remove, paths))

@@ -4,7 +4,6 @@ import base64
 import json
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -60,9 +59,9 @@ class State:
         return json.dumps(document, separators=(",", ":")).encode()
 
     @classmethod
-    def read(cls, path: Path) -> "State":
+    def decode(cls, content: bytes, path: str) -> "State":
         try:
-            document = json.loads(path.read_bytes())
+            document = json.loads(content)
             if document["format"] != FORMAT:
                 raise Refused(f"{path} has format {document['format']}; upgrade distinfer to open it", ("output",))
             files = [Stamp(*file) for file in document["files"]]

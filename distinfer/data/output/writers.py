@@ -1,6 +1,5 @@
 """Writes one part in the output's format."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -13,20 +12,34 @@ import pydantic_core
 
 from distinfer.data.arrays import element_type, is_text
 from distinfer.data.column_types import map_type
-from distinfer.errors import JobFailed, Refused, one_line
+from distinfer.data.storage import DISK, Store
+from distinfer.errors import JobFailed, Refused, byte_size, one_line
 from distinfer.job.storage import Output
 
 Write = Callable[[pa.Table], None]
+LINE_COLUMN = "\n"  # a table with this column holds JSON lines that are written as they are
 _ROW_GROUP_BYTES = 32 << 20
+_MOST_UNSENT_BYTES = 64 << 20
 
 
 @contextmanager
-def open_part(path: Path, output: Output, schema: pa.Schema) -> Iterator[Write]:
-    """The part is whole and on the disk once the block has ended without an error."""
+def open_part(path: str | Path, output: Output, schema: pa.Schema, store: Store = DISK) -> Iterator[Write]:
+    """The part is whole and durable once the block has ended without an error."""
     require_writable(schema, output)
-    with pa.OSFile(str(path), "wb") as file, _WRITERS[output.format](file, output.codec, schema) as write:
-        yield write
-    sync(path)
+    sent = 0
+
+    def paced(table: pa.Table) -> None:
+        nonlocal sent
+        write(table)
+        if file.tell() + _ROW_GROUP_BYTES > store.most_moved_bytes:
+            limit = byte_size(store.most_moved_bytes)
+            raise JobFailed(f"a part outgrows the store's {limit}; set a smaller 'shard.rows', with --overwrite")
+        if file.tell() - sent > _MOST_UNSENT_BYTES:  # pyarrow queues uploads without a limit
+            file.flush()
+            sent = file.tell()
+
+    with store.create(str(path)) as file, _WRITERS[output.format](file, output.codec, schema) as write:
+        yield paced
 
 
 def require_writable(schema: pa.Schema, output: Output) -> None:
@@ -41,14 +54,6 @@ def require_writable(schema: pa.Schema, output: Output) -> None:
                 "set output.format=arrow, or leave it out of 'keep'",
                 ("output",),
             ) from None
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager
@@ -102,14 +107,18 @@ def _jsonl(file: IO[bytes], codec: str, schema: pa.Schema) -> Iterator[Write]:
     def write(table: pa.Table) -> None:
         try:
             for batch in table.cast(as_text).to_batches(1024):
-                rows = batch.to_pylist()
-                lines = [pydantic_core.to_json(row, bytes_mode="base64", inf_nan_mode="null") for row in rows]
-                stream.write(b"\n".join([*lines, b""]))
+                stream.write(b"\n".join([*_lines(batch), b""]))
         except (ValueError, pa.ArrowNotImplementedError) as error:
             raise JobFailed(f"JSON cannot hold a kept value: {one_line(error)}; use Parquet", ("output",)) from None
 
     with pa.output_stream(file, compression=None if codec == "none" else codec) as stream:
         yield write
+
+
+def _lines(batch: pa.RecordBatch) -> list[bytes]:
+    if LINE_COLUMN in batch.schema.names:
+        return list(batch[LINE_COLUMN].to_pylist())
+    return [pydantic_core.to_json(row, bytes_mode="base64", inf_nan_mode="null") for row in batch.to_pylist()]
 
 
 _WRITERS: dict[str, Callable[[IO[bytes], str, pa.Schema], AbstractContextManager[Write]]] = {
