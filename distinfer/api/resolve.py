@@ -18,8 +18,10 @@ from distinfer.data.output.folder import OutputFolder
 from distinfer.data.output.state import StoredShard
 from distinfer.data.output.writers import require_writable
 from distinfer.data.shards import default_shard_rows, fetched_row_bytes
+from distinfer.data.steps import Step
 from distinfer.errors import Refused, suggest
 from distinfer.fleet.cluster import uses_a_cluster
+from distinfer.fleet.extensions import find_extensions
 from distinfer.fleet.order import Kept, WorkOrder
 from distinfer.fleet.reach import Storage, some_images
 from distinfer.job.schema import Job, Parallel
@@ -43,6 +45,7 @@ class Resolved:
     backlog: Backlog
     notes: tuple[str, ...]
     kept: Kept | None
+    extensions: dict[str, Step]
     most_part_bytes: float
 
     def shard_rows(self, on_gpu: bool) -> int:
@@ -60,7 +63,9 @@ class Resolved:
 
     def order(self, on_gpu: bool, storage: Storage) -> WorkOrder:
         files, size = self.model.files, self.model.signature.weight_bytes
-        return WorkOrder(distinfer.__version__, self.job, files, size, self.binding, self.topology, on_gpu, storage)
+        return WorkOrder(
+            distinfer.__version__, self.job, files, size, self.binding, self.topology, on_gpu, storage, self.extensions
+        )
 
     def split_as_needed(self, work: Callable[["Resolved"], T]) -> T:
         """Only a worker knows its device's memory. Where the model turns out too large, `work` starts over."""
@@ -88,7 +93,8 @@ def resolve(
     model = locate_model(job.model, job.parallel.rings, revision)
     binding, topology = bind(job, source.folder, model, dataset), _topology(job.parallel, model)
     require_writable(dataset.schema(binding.keep), job.output)
-    current, stored, kept = fingerprint(job, model, binding), [], None
+    extensions = find_extensions(job, source.folder)
+    current, stored, kept = fingerprint(job, model, binding, extensions.values()), [], None
     # An output without a part has nothing to be mixed with.
     if state and output.failed:
         require_same(state.fingerprint, current)
@@ -97,18 +103,8 @@ def resolve(
     backlog = Backlog(stored, output.failed, dataset.files, job.input.missing)
     retried = stored if retry_failed else _over_the_limit(job, stored, output)
     backlog.retry({s.key: (output.part(s.key), count) for s in retried if (count := output.failed.get(s.key))})
-    return Resolved(
-        job,
-        model,
-        dataset,
-        binding,
-        topology,
-        current,
-        backlog,
-        tuple(dataset.notes),
-        kept,
-        output.store.most_moved_bytes,
-    )
+    notes, most_bytes = tuple(dataset.notes), output.store.most_moved_bytes
+    return Resolved(job, model, dataset, binding, topology, current, backlog, notes, kept, extensions, most_bytes)
 
 
 def _over_the_limit(job: Job, stored: list[StoredShard], output: OutputFolder) -> list[StoredShard]:
