@@ -68,7 +68,7 @@ def _tables(store: Store, path: str, ending: str, columns: list[str] | None = No
     readers: dict[str, Callable[..., Any]] = {"parquet": partial(_parquet, columns=columns), "arrow": _arrow}
     with store.open(path) as file:
         try:
-            for batch in readers.get(last, partial(_jsonl, ending=last))(file):
+            for batch in readers[last](file) if last in readers else _jsonl(file, last):
                 yield pa.Table.from_batches([batch])
         except (pa.ArrowInvalid, ValueError, KeyError) as error:
             raise JobFailed(f"the part {path} is damaged ({one_line(error)}); delete it and submit again") from None
