@@ -21,23 +21,28 @@ _NO_REAL_LIMIT = 1_000_000  # tokenizers without a limit declare 1e30
 class ModelFolder:
     """Looks in each of `folders` in turn. What it consults goes into `consulted`, for the job's fingerprint."""
 
-    def __init__(self, folders: Sequence[Path]) -> None:
+    def __init__(self, folders: Sequence[Path], origin: str | None = None) -> None:
+        """`origin` is the digest of the checkpoint that the graph was exported from."""
         self._folders = folders
-        self.consulted: dict[str, str] = {}
+        # It takes the place of the graph's own digest, which may change when the export is made again.
+        self.consulted: dict[str, str] = {"graph or weights": origin} if origin else {}
 
     def find(self, name: str) -> Path | None:
         path = next((folder / name for folder in self._folders if (folder / name).is_file()), None)
         self.consulted[name] = file_digest(path) if path else "absent"
         return path
 
-    def settings(self, name: str) -> dict[str, Any]:
+    def document(self, name: str) -> Any:
+        """An absent file counts as an empty object."""
         path = self.find(name)
         try:
-            settings = json.loads(path.read_bytes()) if path else {}
+            return json.loads(path.read_bytes()) if path else {}
         except ValueError as error:
             raise Refused(f"{path} is not valid JSON: {one_line(error)}", ("model",)) from None
-        if not isinstance(settings, dict):
-            raise Refused(f"{path} does not hold a JSON object", ("model",))
+
+    def settings(self, name: str) -> dict[str, Any]:
+        if not isinstance(settings := self.document(name), dict):
+            raise Refused(f"{self.find(name)} does not hold a JSON object", ("model",))
         return settings
 
     def labels(self) -> tuple[str, ...] | None:

@@ -9,6 +9,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
+from distinfer.cache import files_in
 from distinfer.errors import KeyPath, Refused, one_line
 
 
@@ -21,6 +22,7 @@ class Repository:
             raise Refused(f"'{address}' is not of the form hf://owner/name[@revision]", at)
         self._name, self._at = match[1], at
         self.revision: str | None = revision or match[2]
+        self._folder: Path | None = None
 
     def download(self, names: Sequence[str]) -> Path:
         """Fetches those of `names` that exist, and returns the folder that holds them."""
@@ -28,12 +30,18 @@ class Repository:
             folder = Path(
                 huggingface_hub.snapshot_download(self._name, revision=self.revision, allow_patterns=[*names])
             )
-        self.revision = folder.name
+        self.revision, self._folder = folder.name, folder
         return folder
 
     def file_names(self) -> list[str]:
-        with self._explained():
-            return huggingface_hub.list_repo_files(self._name, revision=self.revision)
+        """Where the Hub does not answer, those that earlier runs have downloaded."""
+        try:
+            with self._explained():
+                return huggingface_hub.list_repo_files(self._name, revision=self.revision)
+        except Refused:
+            if not self._folder or not (names := list(files_in(self._folder))):
+                raise
+            return names
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

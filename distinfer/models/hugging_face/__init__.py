@@ -1,0 +1,1 @@
+"""Hugging Face models: what their files say, and their export to ONNX."""
