@@ -118,7 +118,7 @@ def test_types_that_arrow_lacks_come_as_floats(work):
     assert work.score(model, {"x": [1.5, 2.0]})["y"].to_pylist() == [1.5, 2.0]
 
 
-def test_plain_tensors_of_a_classifier_with_a_zipmap(work):
+def test_zipmap_is_a_struct_keyed_by_class(work):
     graph = """<ir_version: 9, opset_import: ["": 18, "ai.onnx.ml": 1]>
     g (float[N, 2] x) => (int64[N] label, seq(map(int64, float)) probabilities) {
         label, scores = ai.onnx.ml.LinearClassifier<classlabels_ints = [7, 8], coefficients = [1.0, 0.0, 0.0, 1.0],
@@ -126,9 +126,9 @@ def test_plain_tensors_of_a_classifier_with_a_zipmap(work):
         probabilities = ai.onnx.ml.ZipMap<classlabels_int64s = [7, 8]>(scores)
     }"""
     onnx.save(onnx.parser.parse_model(graph), work / "m.onnx")
-    with pytest.raises(
-        distinfer.Refused, match="'probabilities' is a ZipMap or a sequence, which is not yet supported"
-    ):
-        work.score("m.onnx", {"x": [[2, 1], [1, 2]]})
-    result = work.score("m.onnx", fetch={"label": "label", "scores": "scores"})
+    result = work.score("m.onnx", {"x": [[2, 1], None, [1, 3]]}, max_failed=1)
+    assert result["probabilities"].to_pylist() == [{"7": 2, "8": 1}, None, {"7": 1, "8": 3}]
+    fetch = {"label": "label", "scores": "scores", "name": {"tensor": "probabilities", "apply": "label"}}
+    result = work.score("m.onnx", {"x": [[2, 1], [1, 2]]}, fetch=fetch)
+    assert result["name"].to_pylist() == ["7", "8"]
     assert (result["label"].to_pylist(), result["scores"].to_pylist()) == ([7, 8], [[2, 1], [1, 2]])

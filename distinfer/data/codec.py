@@ -9,20 +9,21 @@ import pyarrow as pa
 from distinfer.data.arrays import as_ragged
 from distinfer.data.binding import ERROR_COLUMN, Binding
 from distinfer.data.feeds.base import Workshop
+from distinfer.data.fetches import Scored
 from distinfer.data.reader import Window
 from distinfer.errors import JobFailed, one_line
 from distinfer.program.signature import is_exotic
 from distinfer.runtime.rows import Array, Index, Ragged, RowSet
-from distinfer.runtime.scoring import Layout, Outcome, in_row_order, isolate
+from distinfer.runtime.scoring import ChunkedRows, Layout, Outcome, in_row_order, isolate
 
 
 class RowEncoder:
     def __init__(self, binding: Binding, workshop: Workshop) -> None:
-        self._table_rows = binding.table_rows
+        self._table_rows, self._kind = binding.table_rows, ChunkedRows if binding.is_chunked else RowSet
         self._encoders = [feed.open(workshop) for feed in binding.feeds]
 
     def __call__(self, window: Window) -> RowSet:
-        rows = RowSet(window.count)
+        rows = self._kind(window.count)
         for encode in self._encoders:
             encode(window, rows)
         for name, tensors in rows.tensors.items():  # the graph takes bfloat16 and float8 as float32
@@ -46,7 +47,10 @@ class RowDecoder:
     def __init__(self, binding: Binding, workshop: Workshop, layouts: Mapping[str, Layout]) -> None:
         self._binding = binding
         self._layouts = {name: layouts[name] for name in binding.edits.written}
-        self._decoders = {fetch.name: fetch.open(workshop, layouts) for fetch in binding.fetches}
+        self._decoders = {
+            fetch.name: (fetch.open_for_chunks if binding.is_chunked else fetch.open)(workshop, layouts)
+            for fetch in binding.fetches
+        }
 
     def __call__(
         self, window: Window, rows: RowSet, scored: Sequence[Outcome[dict[str, Array]]], schema: pa.Schema | None
@@ -55,9 +59,13 @@ class RowDecoder:
         for batch in scored:
             rows.errors |= batch.errors
         outputs = {name: in_row_order(pieces, name, layout, rows) for name, layout in self._layouts.items()}
-        fetched = {}
+        results, fetched = Scored(window, outputs), {}
+        if isinstance(rows, ChunkedRows):
+            in_order = RowSet(rows.count, outputs).take(np.argsort(rows.owners, kind="stable")).tensors
+            chunks = Ragged(np.arange(rows.count), np.bincount(rows.owners)[:, np.newaxis])
+            results, rows = Scored(window, in_order, chunks), rows.whole_rows()
         for name, decode in self._decoders.items():
-            outcome = isolate(partial(decode, window, outputs), rows.good())
+            outcome = isolate(partial(decode, results), rows.good())
             rows.errors |= outcome.errors
             fetched[name] = outcome.pieces
 

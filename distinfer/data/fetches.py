@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from distinfer.analysis.job_steps import steps_alone
+from distinfer.backends.onnxruntime import OnnxRuntime
 from distinfer.cache import FileSet
 from distinfer.data.arrays import as_ragged, nested, to_arrow
 from distinfer.data.feeds.base import Workshop
@@ -16,11 +18,22 @@ from distinfer.data.reader import Window
 from distinfer.data.steps import Step
 from distinfer.errors import JobFailed, RowFault, one_line
 from distinfer.program.edits import Tail
+from distinfer.runtime.guards import require_meaningful
 from distinfer.runtime.rows import Array, Index, Ragged, Tensors
 from distinfer.runtime.scoring import Layout
 
-# From a window, its outputs and some of its rows, to those rows' values. May raise RowFault.
-Decoder = Callable[[Window, Mapping[str, Tensors], Index], pa.Array]
+
+@dataclass(frozen=True)
+class Scored:
+    """A window's outputs, in order: one entry for each row or, with `chunks`, for each chunk."""
+
+    window: Window
+    outputs: Mapping[str, Tensors]
+    chunks: Ragged | None = None  # each row's entries
+
+
+# To the values of some of the window's rows. May raise RowFault.
+Decoder = Callable[[Scored, Index], pa.Array]
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,16 @@ class Fetch(ABC):
     @abstractmethod
     def open(self, workshop: Workshop, layouts: Mapping[str, Layout]) -> Decoder: ...
 
+    def open_for_chunks(self, workshop: Workshop, layouts: Mapping[str, Layout]) -> Decoder:
+        return partial(self._list_chunks, self.open(workshop, layouts))
+
+    def _list_chunks(self, decode: Decoder, scored: Scored, index: Index) -> pa.Array:
+        assert scored.chunks is not None
+        owners, own = np.repeat(np.arange(len(scored.chunks)), scored.chunks.sizes), scored.chunks.select(index)
+        table = scored.window.table.select(list(self.columns))
+        window = Window(table.take(to_arrow(owners)) if self.columns else table, (("", len(owners)),))
+        return nested(decode(Scored(window, scored.outputs), own.values), own.shapes)
+
 
 def _rows_of(tensors: Tensors, index: Index) -> Tensors:
     if isinstance(tensors, Ragged):
@@ -46,6 +69,7 @@ def _rows_of(tensors: Tensors, index: Index) -> Tensors:
 @dataclass(frozen=True)
 class TensorColumn(Fetch):
     labels: tuple[str, ...] | None = None
+    keys: tuple[str, ...] | None = None  # one for each score, which make the column a struct
 
     def open(self, workshop: Workshop, layouts: Mapping[str, Layout]) -> Decoder:
         (tail,) = self.tails
@@ -57,20 +81,15 @@ class TensorColumn(Fetch):
             )
         return partial(self._decode, layouts, pa.array(self.labels, pa.string()) if self.labels else None)
 
-    def _decode(
-        self,
-        layouts: Mapping[str, Layout],
-        labels: pa.Array,
-        window: Window,
-        outputs: Mapping[str, Tensors],
-        index: Index,
-    ) -> pa.Array:
-        (tail,) = self.tails
+    def _decode(self, layouts: Mapping[str, Layout], labels: pa.Array, scored: Scored, index: Index) -> pa.Array:
+        (tail,), outputs = self.tails, scored.outputs
 
         def column(name: str, convert: Callable[[Array], pa.Array] = to_arrow) -> pa.Array:
             tensors = _rows_of(outputs[name], index)
             if all(size == 1 for size in layouts[name].shape) and not tail.applies("top_k"):
-                assert isinstance(tensors, np.ndarray)
+                if isinstance(tensors, Ragged):
+                    cause = "each sampled row had one value, so the column holds no lists, but a later row has"
+                    raise JobFailed(f"{cause} another number; set 'length', or use a Python step", ("fetch", self.name))
                 return convert(tensors.ravel())
             ragged = as_ragged(tensors)
             return nested(convert(ragged.values), ragged.shapes)
@@ -78,12 +97,50 @@ class TensorColumn(Fetch):
         def named(classes: Array) -> pa.Array:
             return labels.take(to_arrow(classes))
 
+        if self.keys:
+            scores = as_ragged(_rows_of(outputs[tail.value], index))
+            if (scores.sizes != len(self.keys)).any():
+                raise RowFault(f"the model names {len(self.keys)} classes for {scores.sizes[0]} scores")
+            by_class = scores.values.reshape(len(index), -1).T
+            return pa.StructArray.from_arrays(list(map(to_arrow, by_class)), list(self.keys))
         if not tail.applies("top_k"):
             return column(tail.value, named if self.labels else to_arrow)
         assert tail.classes
         fields = {"indices": column(tail.classes), "values": column(tail.value)}
         fields |= {"labels": column(tail.classes, named)} if self.labels else {}
         return pa.StructArray.from_arrays(list(fields.values()), list(fields))
+
+
+@dataclass(frozen=True)
+class ChunkMean(Fetch):
+    """A row's chunks may run in different batches, so their mean and the steps after it are worked out here."""
+
+    rest: TensorColumn
+
+    def open(self, workshop: Workshop, layouts: Mapping[str, Layout]) -> Decoder:
+        layout, (tail,) = layouts[self.tails[0].value], self.rest.tails
+        if None in layout.shape:
+            cause = "'mean_chunks' needs one shape in all chunks; pool the tokens first"
+            raise JobFailed(cause, ("fetch", self.name, "apply"))
+        dtype = "float64" if layout.dtype == "float64" else "float32"
+        evaluate = OnnxRuntime(workshop.cache, 1).evaluate(steps_alone(tail, dtype, layout.shape))
+        example = evaluate({tail.tensor: np.ones((1, *(size or 0 for size in layout.shape)), dtype)})
+        decode = self.rest.open(workshop, {name: Layout(a.dtype.name, a.shape[1:]) for name, a in example.items()})
+
+        def decode_mean(scored: Scored, index: Index) -> pa.Array:
+            assert scored.chunks is not None
+            own = scored.chunks.select(index)
+            if isinstance(chunks := _rows_of(scored.outputs[self.tails[0].value], own.values), Ragged):
+                raise RowFault(f"the chunks of '{self.name}' differ in shape")
+            sums = np.add.reduceat(chunks, own.starts, axis=0, dtype=np.float64)
+            outputs = evaluate({tail.tensor: (sums.T / own.sizes).T.astype(dtype)})
+            require_meaningful(outputs, [tail])
+            return decode(Scored(scored.window, outputs), np.arange(len(index)))
+
+        return decode_mean
+
+    def open_for_chunks(self, workshop: Workshop, layouts: Mapping[str, Layout]) -> Decoder:
+        return self.open(workshop, layouts)
 
 
 @dataclass(frozen=True)
@@ -97,14 +154,13 @@ class PythonColumn(Fetch):
     def open(self, workshop: Workshop, layouts: Mapping[str, Layout]) -> Decoder:
         return partial(self._decode, workshop.resources.enter_context(self.step.opened(workshop.cache)))
 
-    def _decode(
-        self, function: Callable[..., Any], window: Window, outputs: Mapping[str, Tensors], index: Index
-    ) -> pa.Array:
-        tensors: dict[str, Any] = {}
+    def _decode(self, function: Callable[..., Any], scored: Scored, index: Index) -> pa.Array:
+        window, tensors = scored.window, dict[str, Any]()
         for tail in self.tails:
-            found = outputs[tail.value]
+            found = scored.outputs[tail.value]
             # Copies, since a step that fails is called again on the same rows.
-            tensors[tail.tensor] = [found[row].copy() for row in index] if isinstance(found, Ragged) else found[index]
+            asked = tail.name.removeprefix(f"{self.name}:")  # for a ZipMap, that is not the tensor's name
+            tensors[asked] = [found[row].copy() for row in index] if isinstance(found, Ragged) else found[index]
         batch = window.batch(self.columns)
         result = function(tensors, batch.take(to_arrow(index)) if self.columns and len(index) < window.count else batch)
         if isinstance(result, Mapping | str | bytes | pa.Table | pa.RecordBatch) or result is None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Discriminator, Field, JsonValue, Tag, model_validator
 
 from distinfer.errors import listing, suggest
-from distinfer.job.section import AsList, Count, Location, Names, PythonName, Section, not_yet, one_of, problem
+from distinfer.job.section import AsList, Count, Location, Names, NoFlag, PythonName, Section, one_of, problem
 
 Number = bool | int | float
 Size = Annotated[
@@ -45,10 +45,20 @@ class TextInputs(Section):
     positions: str | None = None
 
 
-def _no_chunks(overflow: Any) -> Any:
-    if overflow == "chunk" or (isinstance(overflow, dict) and "chunk" in overflow):
-        raise not_yet("'chunk'")
-    return overflow
+class Chunks(Section):
+    overlap: Annotated[int, Field(ge=0), NoFlag] = 0
+
+
+class Chunking(Section):
+    chunk: Chunks
+
+
+Overflow = Annotated[
+    Annotated[Literal["truncate", "fail"], one_of("truncate", "fail", "chunk"), Tag("<word>")]
+    | Annotated[Chunking, Tag("<chunk>")],
+    Discriminator(lambda overflow: "<chunk>" if isinstance(overflow, dict | Chunking) else "<word>"),
+    BeforeValidator(lambda overflow: {"chunk": {}} if overflow == "chunk" else overflow),
+]
 
 
 class TextFeed(Section):
@@ -56,10 +66,12 @@ class TextFeed(Section):
     to: TextInputs | None = None
     tokenizer: Location | None = None
     max_length: Count | None = None
-    overflow: Annotated[Literal["truncate", "fail"], one_of("truncate", "fail"), BeforeValidator(_no_chunks)] = (
-        "truncate"
-    )
+    overflow: Overflow = "truncate"
     prefix: str = ""
+
+    @property
+    def chunks(self) -> Chunks | None:
+        return self.overflow.chunk if isinstance(self.overflow, Chunking) else None
 
 
 class Resize(Section):

@@ -7,10 +7,12 @@ from pydantic import Discriminator, Tag, model_validator
 
 from distinfer.errors import suggest
 from distinfer.job.feed import PythonStep
-from distinfer.job.section import AsList, Count, Names, Positive, Section, not_yet, one_of, problem
+from distinfer.job.section import AsList, Count, Names, Positive, Section, one_of, problem
 
-_PLAIN_STEPS = ("mean_pool", "cls_pool", "normalize", "softmax", "sigmoid", "argmax", "label")
-_LATER_STEPS = ("mean_chunks", "log_likelihood")
+PLAIN_STEPS = (
+    *("mean_pool", "cls_pool", "mean_chunks", "normalize", "softmax", "sigmoid", "argmax", "label"),
+    *("log_likelihood", "perplexity"),
+)
 _CASTS = ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
 # Steps that give something other than scores, and the steps that may come after each.
 _MAY_FOLLOW = {"argmax": ("cast",), "top_k": ("label", "cast"), "label": (), "cast": ()}
@@ -28,27 +30,26 @@ class Step(Section):
     def _check_keys(cls, given: Any) -> Any:
         mapping = isinstance(given, dict) and len(given) == 1
         name = str(next(iter(given)) if mapping else given)
-        if name in _LATER_STEPS:
-            raise not_yet(f"'{name}'")
-        if name in _PLAIN_STEPS and not mapping:
+        if name in PLAIN_STEPS and not mapping:
             return {"name": name}
         if name in ("top_k", "cast") and mapping and given[name] is not None:
             return {"name": name, **given}
         if name in ("top_k", "cast"):
             raise problem(f"'{name}' needs a value, as in {{top_k: 5}} or {{cast: float16}}")
-        if name in _PLAIN_STEPS:
+        if name in PLAIN_STEPS:
             raise problem(f"'{name}' takes no value")
-        raise problem(f"unknown step '{name}'; {suggest(name, [*_PLAIN_STEPS, 'top_k', 'cast'])}")
+        raise problem(f"unknown step '{name}'; {suggest(name, [*PLAIN_STEPS, 'top_k', 'cast'])}")
 
 
 class TensorFetch(Section):
     shorthand = "tensor"
-    later = ("split_by", "length")
 
     tensor: str | None = None
     apply: Annotated[tuple[Step, ...], AsList] = ()
     mask: str | None = None
     labels: Names | None = None
+    split_by: str | None = None
+    length: str | None = None
     tolerance: Positive | None = None
 
     @model_validator(mode="after")
@@ -56,13 +57,17 @@ class TensorFetch(Section):
         for first, second in pairwise(step.name for step in self.apply):
             if second not in _MAY_FOLLOW.get(first, (second,)):
                 raise problem(f"'{second}' cannot come after '{first}'", "apply")
-        for key, step_name in (("mask", "mean_pool"), ("labels", "label")):
-            if getattr(self, key) is not None and not self.applies(step_name):
-                raise problem(f"'{key}' is for the step '{step_name}', which 'apply' does not have", key)
+        for key, users in (("mask", ("mean_pool", "log_likelihood", "perplexity")), ("labels", ("label",))):
+            if getattr(self, key) is not None and not self.applies(*users):
+                raise problem(f"'{key}' is for the step '{users[0]}', which 'apply' does not have", key)
+        if [step.name for step in self.apply].count("mean_chunks") > 1:
+            raise problem("'mean_chunks' stands twice", "apply")
+        if self.split_by and self.length:
+            raise problem("'split_by' is for rows that lie back to back, 'length' for padded ones; give one", "length")
         return self
 
-    def applies(self, name: str) -> bool:
-        return any(step.name == name for step in self.apply)
+    def applies(self, *names: str) -> bool:
+        return any(step.name in names for step in self.apply)
 
 
 class PythonFetch(PythonStep):

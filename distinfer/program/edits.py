@@ -1,10 +1,15 @@
 """The job's pre- and post-processing, as plain data that analysis compiles into the graph."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 # After these a small error can change the whole value, so the check compares what goes into them.
 ROUNDING_STEPS = ("argmax", "top_k", "cast")
+# These score the fed text, and have the input that holds its ids as their argument.
+LIKELIHOOD_STEPS = ("log_likelihood", "perplexity")
+MASKED_STEPS = ("mean_pool", *LIKELIHOOD_STEPS)
+POOLING_STEPS = ("cls_pool", *MASKED_STEPS)  # which remove the axis of tokens
+Steps = tuple[tuple[str, int | str | None], ...]
 
 
 @dataclass(frozen=True)
@@ -22,8 +27,10 @@ class Tail:
 
     name: str
     tensor: str
-    steps: tuple[tuple[str, int | str | None], ...] = ()
+    steps: Steps = ()
     mask: str | None = None
+    counts: str | None = None  # the tensor that says how many entries each row has
+    is_packed: bool = False  # whether the rows' entries lie back to back, and not padded
 
     def applies(self, *names: str) -> bool:
         return any(step in names for step, _ in self.steps)
@@ -31,6 +38,17 @@ class Tail:
     @property
     def value(self) -> str:
         return f"fetch/{self.name}/value"
+
+    @property
+    def inputs(self) -> set[str]:
+        """What its steps read besides its tensor."""
+        ids = {str(argument) for step, argument in self.steps if step in LIKELIHOOD_STEPS}
+        return ids | ({self.mask} if self.mask else set())
+
+    @property
+    def length(self) -> str | None:
+        """The output that says how much of each row's first axis is real, if one does."""
+        return f"fetch/{self.name}/length" if self.counts else None
 
     @property
     def classes(self) -> str | None:
@@ -45,7 +63,7 @@ class Tail:
 
     @property
     def written(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys([self.value, self.classes or self.value]))
+        return tuple(dict.fromkeys([self.value, self.classes or self.value, self.length or self.value]))
 
     @property
     def guards(self) -> dict[str, str | None]:
@@ -63,7 +81,7 @@ class Tail:
     @property
     def source(self) -> "Tail":
         """Its tensor, without the steps."""
-        return Tail(f"{self.name}/source", self.tensor)
+        return replace(self, name=f"{self.name}/source", steps=(), mask=None)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,27 @@ class Layout:
     dtype: str
     shape: tuple[int | None, ...]
     follows: dict[int, str] = field(default_factory=dict)
+    length: str | None = None  # the output that says how much of the first axis is real
+
+
+@dataclass
+class ChunkedRows(RowSet):
+    """Each entry is a chunk of the row in `owners`. A row's first chunk has its place, and further ones follow all."""
+
+    owners: Index = field(default_factory=lambda: np.zeros(0, np.int64))
+
+    def add_chunks(self, counts: Index) -> None:
+        """Repeats each row's tensors, so that it has `counts` entries."""
+        every = np.arange(self.count)
+        self.owners = np.concatenate([every, np.repeat(every, counts - 1)])
+        self.count, self.tensors = len(self.owners), self.take(self.owners).tensors
+
+    def whole_rows(self) -> RowSet:
+        """A row fails with any of its chunks. From here on, `errors` holds rows and is shared with the result."""
+        count = int(self.owners.max()) + 1
+        for chunk in sorted(number for number in self.errors if number >= count):
+            self.fail([self.owners[chunk]], self.errors.pop(chunk))
+        return RowSet(count, errors=self.errors)
 
 
 @dataclass
@@ -64,15 +85,9 @@ def in_row_order(
     pieces: Sequence[tuple[Index, Mapping[str, Array]]], name: str, layout: Layout, rows: RowSet
 ) -> Tensors:
     """One output for all of `rows`. Those that no piece covers are zero or empty."""
-    if None not in layout.shape:
-        shape = tuple(size or 0 for size in layout.shape)
-        result = np.zeros((rows.count, *shape), layout.dtype)
+    if None not in layout.shape and not sum(_differs(outputs[name], name, layout) for _, outputs in pieces):
+        result = np.zeros((rows.count, *(size or 0 for size in layout.shape)), layout.dtype)
         for index, outputs in pieces:
-            if outputs[name].shape[1:] != shape:
-                raise JobFailed(
-                    f"'{_shown(name)}' has the shape {list(outputs[name].shape[1:])} in one row and {list(shape)} "
-                    "in the sample; outputs whose length depends on the values are not yet supported"
-                )
             result[index] = outputs[name]
         return result
 
@@ -81,17 +96,34 @@ def in_row_order(
         shapes[index] = outputs[name].shape[1:]
         for axis, source in layout.follows.items():
             shapes[index, axis] = np.minimum(shapes[index, axis], rows.lengths(source)[index])
+        if layout.length:
+            lengths = outputs[layout.length]
+            misfit = (lengths < 0) | (lengths > shapes[index, 0])
+            rows.fail(index[misfit], f"the counts for '{_shown(name)}' do not match its entries")
+            shapes[index, 0] = np.where(misfit, 0, lengths)
     # Each batch's values stay together, and `starts` puts the rows in order.
     starts, values, filled = np.zeros(rows.count, np.int64), [np.empty(0, layout.dtype)], 0
     for index, outputs in pieces:
         batch, real = outputs[name], np.ones((len(index), *[1] * len(layout.shape)), bool)
-        for axis in layout.follows:
+        for axis in {*layout.follows, *([0] if layout.length else [])}:
             places = np.arange(batch.shape[axis + 1]).reshape(-1, *[1] * (len(layout.shape) - axis - 1))
             real = real & (places < shapes[index, axis].reshape(-1, *[1] * len(layout.shape)))
         values.append(batch.ravel() if real.all() else batch[np.broadcast_to(real, batch.shape)])
         sizes = shapes[index].prod(axis=1)
         starts[index], filled = filled + np.cumsum(sizes) - sizes, filled + len(values[-1])
     return Ragged(np.concatenate(values), shapes, starts)
+
+
+def _differs(batch: Array, name: str, layout: Layout) -> bool:
+    """A length that depends on the values may not have varied in the sample."""
+    if batch.shape[1:] == layout.shape:
+        return False
+    found = f"'{_shown(name)}' has the shape {list(batch.shape[1:])} in one row and {list(layout.shape)} in the sample"
+    if batch.ndim != len(layout.shape) + 1:
+        raise JobFailed(f"{found}, so it has no column type")
+    if len(batch) > 1:  # it may be as long as the batch's longest
+        raise JobFailed(f"{found}; name the tensor with each row's length in 'length', or set batch.rows=1")
+    return True
 
 
 def split_rows(

@@ -1,12 +1,11 @@
 """Feeds text, or pairs of texts, through a tokenizer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tokenizers
 
 from distinfer.cache import FileSet
 from distinfer.data.arrays import texts_of
@@ -16,11 +15,56 @@ from distinfer.errors import KeyPath, Refused, RowFault, one_line
 from distinfer.job.feed import TextFeed
 from distinfer.models.folder import ModelFolder
 from distinfer.models.locate import locate_tokenizer
+from distinfer.models.tokenizer import Encoding, Field, Tokenizer, load_tokenizer
 from distinfer.program.signature import TensorSpec
-from distinfer.runtime.rows import Array, Padding, Ragged, RowSet
-from distinfer.runtime.scoring import isolate
+from distinfer.runtime.rows import Array, Index, Padding, Ragged, RowSet
+from distinfer.runtime.scoring import ChunkedRows, isolate
 
 _FILE = "tokenizer.json"
+
+
+@dataclass(frozen=True)
+class Chunker:
+    """Cuts a text's tokens into overlapping runs, each between the same first and last ones."""
+
+    most: int  # tokens in a chunk
+    overlap: int
+    closing: int  # how many special tokens end a text
+
+    @classmethod
+    def bind(cls, entry: TextFeed, most: int | None, tokenizer: Tokenizer, at: KeyPath) -> "Chunker":
+        assert entry.chunks
+        if not most:
+            raise Refused("the model's files give no length for a chunk; set 'max_length'", (*at, "overflow"))
+        start = entry.prefix.rstrip()
+        probes = [(start, ""), (start, "a")] if len(entry.text) == 2 else [start, f"{start} a"]
+        empty, filled = (encoding.ids[::-1] for encoding in tokenizer.encode(probes))
+        if entry.chunks.overlap >= most - len(empty):
+            room = max(0, most - len(empty))
+            raise Refused(f"a chunk has room for {room} tokens of text; 'overlap' must be less", (*at, "overflow"))
+        special = _special_tokens(entry, tokenizer)
+        closing = next((n for n in range(special) if empty[n] != filled[n]), special)
+        return cls(most, entry.chunks.overlap, closing)
+
+    def cut(self, lengths: Index, heads: Index, rows: ChunkedRows) -> tuple[Index, Index]:
+        """Adds the chunks to `rows`. Returns where their tokens lie among those of all texts, and their lengths."""
+        room, bodies = self.most - self.closing - heads, lengths - self.closing - heads
+        if (crowded := room <= self.overlap).any():
+            rows.fail(np.flatnonzero(crowded), "the first text leaves no room in a chunk for the second")
+            heads = np.where(crowded, 0, heads)
+            room = self.most - self.closing - heads
+        stride = room - self.overlap
+        counts = np.maximum(1, -((self.overlap - bodies) // stride))
+        counts[list(rows.errors)] = 1
+        skipped = np.concatenate([np.zeros(rows.count, np.int64), _counting(counts - 1) + 1])
+        rows.add_chunks(counts)
+        own = rows.owners
+        skipped *= stride[own]
+        starts, ends = (np.cumsum(lengths) - lengths)[own], np.cumsum(lengths)[own]
+        # A chunk is three runs of its text's tokens.
+        firsts = np.stack([starts, starts + heads[own] + skipped, ends - self.closing], axis=1)
+        sizes = np.stack([heads[own], np.minimum(room[own], bodies[own] - skipped), 0 * own + self.closing], axis=1)
+        return np.repeat(firsts.ravel(), sizes.ravel()) + _counting(sizes.ravel()), sizes.sum(axis=1)
 
 
 @dataclass(frozen=True)
@@ -33,6 +77,7 @@ class Text(Feed):
     from_left: bool
     pad_id: int
     first_position: int
+    chunker: Chunker | None = None
 
     @classmethod
     def bind(cls, entry: TextFeed, to: dict[str, TensorSpec], model: ModelFolder, at: KeyPath) -> "Text":
@@ -44,21 +89,21 @@ class Text(Feed):
             raise Refused(
                 f"{where} has no {_FILE}; name one with 'tokenizer'", (*at, "tokenizer" if entry.tokenizer else "text")
             )
-        definition, tokenizer = _load(path, at)
+        tokenizer = load_tokenizer(path, at)
         settings = folder.settings("tokenizer_config.json")
 
         fixed = (to["ids"].row_shape or [None])[0]
         limit = min(filter(None, (fixed, model.position_limit())), default=None)
         if entry.max_length and limit and entry.max_length > limit:
             raise Refused(f"the model takes at most {limit} tokens", (*at, "max_length"))
-        special = len(tokenizer.encode([""] * 2 if len(entry.text) == 2 else "", padding=None, truncation=None))
+        special = _special_tokens(entry, tokenizer)
         if entry.max_length and entry.max_length <= special:
             raise Refused(f"this leaves no room for text beside {special} special tokens", (*at, "max_length"))
         usual = min(filter(None, (folder.max_length(), limit)), default=None)
-        stored = definition.truncation.max_length if definition.truncation else None
+        max_length = entry.max_length or usual or tokenizer.stored_max_length
 
         pad_token = settings.get("pad_token")
-        pad_id = tokenizer.token_to_id(pad_token) if isinstance(pad_token, str) else None
+        pad_id = tokenizer.id_of(pad_token) if isinstance(pad_token, str) else None
         if folder is not model:
             model.consulted |= {
                 f"{name} for feed {at[-1]}": found for name, found in folder.consulted.items() if name != _FILE
@@ -68,11 +113,12 @@ class Text(Feed):
             to=to,
             tokenizer=FileSet.of({_FILE: path}),
             prefix=entry.prefix,
-            max_length=entry.max_length or usual or stored,
+            max_length=max_length,
             truncate=entry.overflow == "truncate",
             from_left=settings.get("truncation_side") == "left",
-            pad_id=pad_id if pad_id is not None else definition.padding.pad_id if definition.padding else 0,
+            pad_id=pad_id if pad_id is not None else tokenizer.stored_pad_id or 0,
             first_position=model.first_position(),
+            chunker=Chunker.bind(entry, max_length, tokenizer, at) if entry.chunks else None,
         )
 
     @property
@@ -80,36 +126,45 @@ class Text(Feed):
         return (self.tokenizer,)
 
     def open(self, workshop: Workshop) -> Encoder:
-        tokenizers.set_max_threads(workshop.cores)
-        return partial(self._encode, _load(self.tokenizer.require(workshop.cache)[_FILE], ())[1])
+        tokenizer = load_tokenizer(self.tokenizer.require(workshop.cache)[_FILE], ())
+        tokenizer.use_cores(workshop.cores)
+        return partial(self._encode, tokenizer)
 
-    def _encode(self, tokenizer: tokenizers.CompiledTokenizer, window: Window, rows: RowSet) -> None:
+    def _encode(self, tokenizer: Tokenizer, window: Window, rows: RowSet) -> None:
         columns = [self._texts(window, name, rows) for name in self.columns]
         columns[0] = [self.prefix + text for text in columns[0]] if self.prefix else columns[0]
         texts: list[Any] = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
 
-        encodings: list[Any] = [tokenizer.encode("", padding=None, truncation=None)] * rows.count
+        encodings = tokenizer.encode([""]) * rows.count
 
-        def tokenise(index: Array, truncation: tokenizers.Truncation | None) -> None:
+        def tokenise(index: Index, most: int | None = None) -> None:
             numbers = index.tolist()
             try:
-                results = tokenizer.encode_batch([texts[row] for row in numbers], padding=None, truncation=truncation)
+                results = tokenizer.encode([texts[row] for row in numbers], most, "left" if self.from_left else "right")
             except Exception as error:  # such as a word that a vocabulary without an unknown token lacks
                 raise RowFault(f"the tokenizer failed: {one_line(error)}") from None
             for row, encoding in zip(numbers, results, strict=True):
                 encodings[row] = encoding
 
-        rows.errors |= isolate(partial(tokenise, truncation=None), rows.good()).errors
-        lengths = np.fromiter(map(len, encodings), np.int64, rows.count)
-        if self.max_length and len(too_long := np.flatnonzero(lengths > self.max_length)):
+        rows.errors |= isolate(tokenise, rows.good()).errors
+        lengths = _lengths(encodings)
+        too_long, places = np.flatnonzero(lengths > (self.max_length or np.inf)), None
+        if self.chunker:
+            assert isinstance(rows, ChunkedRows)
+            # Each chunk starts with all that stands before the text that is cut: the prefix, or the first of a pair.
+            starts = [(texts[row][0], "") for row in too_long] if len(columns) == 2 else [self.prefix.rstrip()]
+            heads = np.zeros(rows.count, np.int64)
+            heads[too_long] = _lengths(tokenizer.encode(starts)) - self.chunker.closing
+            places, lengths = self.chunker.cut(lengths, heads, rows)
+        elif len(too_long):
             if self.truncate:
                 rows.truncated += len(too_long)
             else:
                 for row in too_long.tolist():
                     rows.fail([row], f"the text has {lengths[row]} tokens, and max_length is {self.max_length}")
-            tokenise(too_long, tokenizers.Truncation(self.max_length, direction="left" if self.from_left else "right"))
+            tokenise(too_long, self.max_length)
             lengths[too_long] = [len(encodings[row]) for row in too_long]
-        self._add_tensors(encodings, lengths, rows)
+        self._add_tensors(partial(tokenizer.joined, encodings), places, lengths, rows)
 
     def _texts(self, window: Window, column: str, rows: RowSet) -> list[str]:
         texts = texts_of(window.column(column))
@@ -118,26 +173,32 @@ class Text(Feed):
             texts[row] = ""
         return texts
 
-    def _add_tensors(self, encodings: list[Any], lengths: Array, rows: RowSet) -> None:
-        total = int(lengths.sum())
+    def _add_tensors(
+        self, joined: Callable[[Field], Array], places: Index | None, lengths: Index, rows: RowSet
+    ) -> None:
+        """`places` chooses among the tokens of all texts."""
         for role, spec in self.to.items():
-            if role == "ids":
-                values = np.concatenate([np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])
-            elif role == "positions":
-                values = np.arange(total) - np.repeat(np.cumsum(lengths) - lengths - self.first_position, lengths)
+            if role == "positions":
+                values = _counting(lengths) + self.first_position
             elif role == "mask":
-                values = np.ones(total, np.int64)
+                values = np.ones(lengths.sum(), np.int64)
             else:
-                values = np.concatenate([np.from_dlpack(encoding.type_ids_dlpack) for encoding in encodings])
+                values = joined("ids" if role == "ids" else "type_ids")
+                values = values if places is None else values[places]
             rows.tensors[spec.name] = Ragged(values.astype(spec.dtype, copy=False), lengths[:, np.newaxis])
             rows.padding[spec.name] = Padding(
                 self.pad_id if role == "ids" else 0, (self.to["ids"].row_shape or [None])[0], self.to["ids"].name
             )
 
 
-def _load(path: Path, at: KeyPath) -> tuple[tokenizers.Tokenizer, tokenizers.CompiledTokenizer]:
-    try:
-        definition = tokenizers.Tokenizer.from_file(path)
-        return definition, definition.compile()
-    except ValueError as error:
-        raise Refused(f"{path} is not a usable tokenizer.json: {one_line(error)}", at) from None
+def _special_tokens(entry: TextFeed, tokenizer: Tokenizer) -> int:
+    return len(tokenizer.encode([("", "") if len(entry.text) == 2 else ""])[0])
+
+
+def _lengths(encodings: list[Encoding]) -> Index:
+    return np.fromiter(map(len, encodings), np.int64, len(encodings))
+
+
+def _counting(lengths: Index) -> Index:
+    """From 0 up to each length, back to back."""
+    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
