@@ -1,4 +1,4 @@
-"""A summary or a plan, as text for people."""
+"""The results of commands, as text for people."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from distinfer.program.schedule import schedule
 
 if TYPE_CHECKING:
     from distinfer.api.detach import Detached
+    from distinfer.api.doctor import Diagnosis, NodeReport
     from distinfer.api.plan import JobPlan
+    from distinfer.api.status import Status
     from distinfer.api.summary import Summary
     from distinfer.runtime.batching import BatchRules
 
@@ -92,6 +94,42 @@ def detached(result: Detached) -> str:
     job = f"--address {result.address} {result.id}"
     started = f"{result.id}; it goes on without this machine"
     return _table([("started", started), ("follow", f"ray job logs --follow {job}"), ("stop", f"ray job stop {job}")])
+
+
+def status(result: Status) -> str:
+    share = result.written_rows * 100 // max(result.rows, 1)
+    shards = f"{result.written_shards:,} of {_count(result.shards, 'shard')}"
+    model = result.model + (f" at {result.revision[:12]}" if result.revision else "")
+    rows = [
+        ("state", "done" if result.is_done else "unfinished; if it is not running, submit it again to resume"),
+        ("written", f"{result.written_rows:,} of {_count(result.rows, 'row')} ({share}%), {shards}"),
+        ("model", model + (f", in {result.precision}" if result.precision else "")),
+    ]
+    if result.failed_rows:
+        rows.append(("failed", _count(result.failed_rows, "row")))
+        rows += [("", f"{count:,}: {reason}") for reason, count in result.reasons.items()]
+        if rest := result.failed_rows - sum(result.reasons.values()):
+            rows.append(("", f"{rest:,} more; each has its reason in '_error'"))
+    return _table(rows)
+
+
+def diagnosis(result: Diagnosis) -> str:
+    tables = [_node("here", result.here), *(_node("node", node) for node in result.nodes)]
+    tables += [_table([("node", name), ("advice", cause)]) for name, cause in result.silent.items()]
+    return "\n\n".join(tables)
+
+
+def _node(label: str, node: NodeReport) -> str:
+    gpus = f"{node.gpus} x {node.gpu or 'NVIDIA'}" if node.gpus else "none that the NVIDIA driver shows"
+    backends = "; ".join(f"{', '.join(names)} on the {device.upper()}" for device, names in node.backends.items())
+    rows = [
+        (label, f"{node.name}, with distinfer {node.version} on Python {node.python}"),
+        ("cpu", f"{_count(node.cores, 'core')} of {node.cpu}"),
+        ("gpu", gpus),
+        ("backends", backends),
+        ("libraries", ", ".join(f"{name} {version}" for name, version in node.libraries.items())),
+    ]
+    return _table([*rows, *(("advice", advice) for advice in node.advice)])
 
 
 def _batches(rules: BatchRules) -> str:

@@ -1,0 +1,1 @@
+"""The job that `init` proposes for a model and a dataset."""
