@@ -54,7 +54,7 @@ def test_pooling_and_prompt_come_from_the_models_files(work):
 
 def test_onnx_file_without_the_models_last_layers_is_not_taken_for_it(work):
     sentence_files(model := models.encoder(work / "model"), {"pooling_mode": "max"})
-    with pytest.raises(distinfer.Refused, match=r"no file 'model\.safetensors'"):
+    with pytest.raises(distinfer.Refused, match=r"lacks the layers in modules\.json.* no file 'model\.safetensors'"):
         proposed(work, model, {"text": TEXTS})
 
 

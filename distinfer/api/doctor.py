@@ -84,6 +84,8 @@ def examine_node() -> NodeReport:
     for name in _LIBRARIES:
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
+    if gpus and versions.get("tokenizers", "").startswith("0."):
+        advice.append("tokenizers 1.0 feeds a GPU ten times as fast; keep the 'export' extra in another environment")
     return NodeReport(
         name=socket.gethostname(),
         version=distinfer.__version__,

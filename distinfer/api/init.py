@@ -69,7 +69,11 @@ def _propose(draft: JobDraft, job: Job, named: Sequence[str], observer: Observer
     except NeedsExport as cause:
         draft.values["model"] = {"path": job.model.path, "file": WEIGHTS_FILE}
         draft.explain(("model",), f"From the checkpoint, since {cause}.")
-        propose_fetches(draft, model := locate_model(job.model.model_copy(update={"file": WEIGHTS_FILE}), None))
+        try:
+            model = locate_model(job.model.model_copy(update={"file": WEIGHTS_FILE}), None)
+        except Refused as refusal:
+            raise Refused(f"{cause}, and its checkpoint cannot take its place: {refusal}") from None
+        propose_fetches(draft, model)
     _propose_keep(draft, columns)
     draft.values["precision"] = "auto"
     draft.explain(("precision",), "The fastest that passes the check against fp32.")

@@ -38,7 +38,7 @@ class JobDraft:
         return "\n".join(lines)
 
     def _above(self, at: KeyPath) -> list[str]:
-        return [f"# {one_line(comment)}" for comment in self.comments.get(at, ())]
+        return [f"# {one_line(comment)}" for comment in dict.fromkeys(self.comments.get(at, ()))]
 
 
 def _flow(value: Any) -> str:

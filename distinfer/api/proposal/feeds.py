@@ -104,7 +104,7 @@ def _plain(draft: JobDraft, model: LocatedModel, columns: Columns, named: Sequen
         fill, fed = _missing_value(inputs[name], model), [n for n in fed_columns(entry) if n in columns.names]
         if fill is not None and columns.null_share(fed):
             entries[-1]["fill"] = fill
-            draft.explain(("feed", len(entries) - 1), "The model has its own way with a missing value.")
+            draft.explain(("feed",), "With 'fill', the model treats a missing value as it was trained to.")
     return entries
 
 
