@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 
 from distinfer.analysis.job_steps import steps_alone
-from distinfer.backends.onnxruntime import OnnxRuntime
 from distinfer.cache import FileSet
 from distinfer.data.arrays import as_ragged, nested, to_arrow
 from distinfer.data.feeds.base import Workshop
@@ -19,6 +18,7 @@ from distinfer.data.steps import Step
 from distinfer.errors import JobFailed, RowFault, one_line
 from distinfer.program.edits import Tail
 from distinfer.runtime.guards import require_meaningful
+from distinfer.runtime.machine import Machine
 from distinfer.runtime.rows import Array, Index, Ragged, Tensors
 from distinfer.runtime.scoring import Layout
 
@@ -123,7 +123,7 @@ class ChunkMean(Fetch):
             cause = "'mean_chunks' needs one shape in all chunks; pool the tokens first"
             raise JobFailed(cause, ("fetch", self.name, "apply"))
         dtype = "float64" if layout.dtype == "float64" else "float32"
-        evaluate = OnnxRuntime(workshop.cache, 1).evaluate(steps_alone(tail, dtype, layout.shape))
+        evaluate = Machine(workshop.cache, 1).cpu_backend().evaluate(steps_alone(tail, dtype, layout.shape))
         example = evaluate({tail.tensor: np.ones((1, *(size or 0 for size in layout.shape)), dtype)})
         decode = self.rest.open(workshop, {name: Layout(a.dtype.name, a.shape[1:]) for name, a in example.items()})
 
