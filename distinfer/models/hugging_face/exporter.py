@@ -9,13 +9,13 @@ import torch
 from onnx_ir.passes import common
 
 from distinfer.errors import Refused, one_line
-from distinfer.job.schema import FP32_TOLERANCE
 from distinfer.models.hugging_face.export import REFUSAL_FILE
 from distinfer.models.hugging_face.network import Network
 from distinfer.models.hugging_face.preparation import Example, image_examples, text_examples
 from distinfer.program.graph import save
 
 _OPSET = 18
+_TOLERANCE = 1e-3  # of the relative L2 error
 
 
 def export_folder(source: Path, target: Path) -> None:
@@ -55,7 +55,7 @@ def require_agreement(graph: Path, examples: list[Example], expected: list[dict[
         results = session.run(list(outputs), {name: tensor.numpy() for name, tensor in example.items()})
         for (name, wanted), got in zip(outputs.items(), map(torch.from_numpy, results), strict=True):
             error = float((got - wanted).norm() / wanted.norm().clamp(min=1e-30)) if got.shape == wanted.shape else 1
-            if not error <= FP32_TOLERANCE:
+            if not error <= _TOLERANCE:
                 raise Refused(f"the export to ONNX differs from the PyTorch model: '{name}' is off by {error:.2g}")
 
 
