@@ -62,8 +62,7 @@ class RowDecoder:
         results, fetched = Scored(window, outputs), {}
         if isinstance(rows, ChunkedRows):
             in_order = RowSet(rows.count, outputs).take(np.argsort(rows.owners, kind="stable")).tensors
-            chunks = Ragged(np.arange(rows.count), np.bincount(rows.owners)[:, np.newaxis])
-            results, rows = Scored(window, in_order, chunks), rows.whole_rows()
+            results, rows = Scored(window, in_order, np.sort(rows.owners)), rows.whole_rows()
         for name, decode in self._decoders.items():
             outcome = isolate(partial(decode, results), rows.good())
             rows.errors |= outcome.errors

@@ -25,11 +25,16 @@ from distinfer.runtime.scoring import Layout
 
 @dataclass(frozen=True)
 class Scored:
-    """A window's outputs, in order: one entry for each row or, with `chunks`, for each chunk."""
+    """A window's outputs, in order: one entry for each row or, with `owners`, for each chunk."""
 
     window: Window
     outputs: Mapping[str, Tensors]
-    chunks: Ragged | None = None  # each row's entries
+    owners: Index | None = None  # each chunk's row
+
+    def chunks_of(self, index: Index) -> Ragged:
+        """The entries of each of those rows."""
+        assert self.owners is not None
+        return Ragged(np.arange(len(self.owners)), np.bincount(self.owners)[:, np.newaxis]).select(index)
 
 
 # To the values of some of the window's rows. May raise RowFault.
@@ -53,11 +58,8 @@ class Fetch(ABC):
         return partial(self._list_chunks, self.open(workshop, layouts))
 
     def _list_chunks(self, decode: Decoder, scored: Scored, index: Index) -> pa.Array:
-        assert scored.chunks is not None
-        owners, own = np.repeat(np.arange(len(scored.chunks)), scored.chunks.sizes), scored.chunks.select(index)
-        table = scored.window.table.select(list(self.columns))
-        window = Window(table.take(to_arrow(owners)) if self.columns else table, (("", len(owners)),))
-        return nested(decode(Scored(window, scored.outputs), own.values), own.shapes)
+        own = scored.chunks_of(index)
+        return nested(decode(scored, own.values), own.shapes)
 
 
 def _rows_of(tensors: Tensors, index: Index) -> Tensors:
@@ -128,8 +130,7 @@ class ChunkMean(Fetch):
         decode = self.rest.open(workshop, {name: Layout(a.dtype.name, a.shape[1:]) for name, a in example.items()})
 
         def decode_mean(scored: Scored, index: Index) -> pa.Array:
-            assert scored.chunks is not None
-            own = scored.chunks.select(index)
+            own = scored.chunks_of(index)
             if isinstance(chunks := _rows_of(scored.outputs[self.tails[0].value], own.values), Ragged):
                 raise RowFault(f"the chunks of '{self.name}' differ in shape")
             sums = np.add.reduceat(chunks, own.starts, axis=0, dtype=np.float64)
@@ -162,7 +163,9 @@ class PythonColumn(Fetch):
             asked = tail.name.removeprefix(f"{self.name}:")  # for a ZipMap, that is not the tensor's name
             tensors[asked] = [found[row].copy() for row in index] if isinstance(found, Ragged) else found[index]
         batch = window.batch(self.columns)
-        result = function(tensors, batch.take(to_arrow(index)) if self.columns and len(index) < window.count else batch)
+        if self.columns and (scored.owners is not None or len(index) < window.count):
+            batch = batch.take(to_arrow(index if scored.owners is None else scored.owners[index]))
+        result = function(tensors, batch)
         if isinstance(result, Mapping | str | bytes | pa.Table | pa.RecordBatch) or result is None:
             raise JobFailed(f"{self.step.name} returned a {type(result).__name__}, not one array", self.step.at)
         try:
