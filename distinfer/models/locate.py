@@ -22,6 +22,8 @@ from distinfer.models.formats import (
     require_inputs,
     stored_options,
 )
+from distinfer.models.hugging_face.checkpoint import checkpoint_among, is_checkpoint
+from distinfer.models.hugging_face.export import export
 from distinfer.models.paddle.layouts import program_meant_by, programs_among
 from distinfer.models.ranks import RankPrograms, rank_folders
 from distinfer.program.graph import Program, signature_of
@@ -53,6 +55,7 @@ class _Loaded:
     folders: list[Path]  # in which to look for a tokenizer and the like
     revision: str | None = None
     topology: Topology | None = None
+    origin: str | None = None  # the digest of the checkpoint, for an export
 
 
 def load_program(source: str | os.PathLike[str] | bytes, params: bytes | None = None, **options: Any) -> Program:
@@ -81,7 +84,7 @@ def locate_model(model: Model, ring_file: str | None, revision: str | None = Non
         ends = {name: signature.tensors[name] for name in (*signature.inputs, *signature.outputs)}
         signature = replace(signature, tensors=ends)
     files = FileSet.of(loaded.files | option_files(model))
-    return LocatedModel(files, signature, ModelFolder(loaded.folders), loaded.revision, loaded.topology)
+    return LocatedModel(files, signature, ModelFolder(loaded.folders, loaded.origin), loaded.revision, loaded.topology)
 
 
 def _load(model: Model, ring_file: str | None, revision: str | None, by_rows: bool) -> _Loaded:
@@ -92,8 +95,12 @@ def _load(model: Model, ring_file: str | None, revision: str | None, by_rows: bo
         root, graph = _download(repository, model.file) if repository else _on_disk(Path(model.path), model.file)
         inner = PurePosixPath(graph.relative_to(root)).parent
         download = (lambda names: repository.download([str(inner / name) for name in names])) if repository else None
+        folders, origin = [graph.parent, root], None
+        if is_checkpoint(graph):
+            exported = export(graph, download)
+            graph, origin, folders, download = exported.graph, exported.origin, [exported.graph.parent, *folders], None
         program, files = read_file(graph, model, by_rows, download)
-        loaded = _Loaded(program, files, [graph.parent, root], repository.revision if repository else None)
+        loaded = _Loaded(program, files, folders, repository.revision if repository else None, origin=origin)
     require_inputs(model, loaded.program)
     return loaded
 
@@ -159,7 +166,7 @@ def _on_disk(path: Path, file: str | None) -> tuple[Path, Path]:
         raise Refused(f"{path} does not exist; {hint}", _AT)
     if file:
         raise Refused("'file' chooses inside a folder or repository, but 'path' is a file", (*_AT, "file"))
-    _refuse_weights_only([path.name])
+    _checkpoint([path.name])
     return (path.parent.parent if path.parent.name == "onnx" else path.parent), path
 
 
@@ -174,14 +181,13 @@ def _choose(names: list[str], file: str | None) -> str:
     if len(graphs := onnx_files or paddle_programs) > 1:
         kind = "ONNX files" if onnx_files else "Paddle programs"
         raise Refused(f"the model has several {kind}; set model.file to one of {listing(graphs)}", _AT)
-    if not graphs:
-        _refuse_weights_only(names)
-        raise Refused("the model holds no .onnx file and no Paddle program", _AT)
-    return graphs[0]
+    if not (found := graphs[0] if graphs else _checkpoint(names)):
+        raise Refused("the model holds no .onnx file, no Paddle program and no model.safetensors", _AT)
+    return found
 
 
-def _refuse_weights_only(names: list[str]) -> None:
+def _checkpoint(names: list[str]) -> str | None:
+    """The weights that can be exported. Others that come without a graph are refused."""
     if any(name.endswith((".pdparams", ".pdiparams")) for name in names):
         raise Refused("the model has Paddle weights but no program; export it with paddle.jit.save", _AT)
-    if any(name.endswith((".safetensors", "pytorch_model.bin", ".pt", ".pth")) for name in names):
-        raise Refused("a model with PyTorch weights only is not yet supported; export it to ONNX first", _AT)
+    return checkpoint_among(names)

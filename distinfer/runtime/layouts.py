@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from distinfer.errors import Refused, RowFault
-from distinfer.program.edits import Tail
+from distinfer.program.edits import POOLING_STEPS, Tail
 from distinfer.runtime.rows import Padding, Row
 from distinfer.runtime.sample import Sample, resized
 from distinfer.runtime.scoring import Layout
@@ -29,6 +29,11 @@ def find_layouts(alone: Alone, sample: Sample, expected: Sequence[Row], tails: S
             for name in _keeping_tokens(tail, expected[0][tail.source.value].ndim):
                 layout = layouts[name]
                 layouts[name] = replace(layout, shape=(None, *layout.shape[1:]), follows={**layout.follows, 0: source})
+    for tail in (tail for tail in tails if tail.length):
+        for name in {*tail.written, tail.checked} - {tail.length}:
+            layout = layouts[name]
+            follows = {axis: source for axis, source in layout.follows.items() if axis}
+            layouts[name] = replace(layout, shape=(None, *layout.shape[1:]), follows=follows, length=tail.length)
     return layouts
 
 
@@ -88,9 +93,9 @@ def _fixed_source(alone: Alone, sample: Sample, name: str) -> str | None:
 def _keeping_tokens(tail: Tail, axes: int) -> Sequence[str]:
     """Those of the tail's outputs that still have the axis of tokens which its tensor has."""
     for step, _ in tail.steps:
-        if step in ("mean_pool", "cls_pool"):
+        if step in POOLING_STEPS:
             return ()
         if step in _OVER_LAST_AXIS and axes == 1:
             cause = "would take in the padding, since the model's length is fixed"
             raise Refused(f"'{step}' {cause}; fetch the scores and leave that step out", ("fetch", tail.name, "apply"))
-    return list(dict.fromkeys([*tail.written, tail.checked]))
+    return list(dict.fromkeys(name for name in (*tail.written, tail.checked) if name != tail.length))

@@ -64,11 +64,9 @@ class Reference:
         return {name: array[0, ...] for name, array in self._batch(RowSet.of([row], padding), self.fewest_rows).items()}
 
     def _unpadded(self, row: Row, outputs: Row) -> Row:
-        """Of a model with a fixed length."""
-        return {
-            name: outputs[name][: len(row[layout.follows[0]])] if 0 in layout.follows else outputs[name]
-            for name, layout in self.layouts.items()
-        }
+        """Of a model with a fixed length, or with outputs that say their own."""
+        batch = {name: array[np.newaxis] for name, array in outputs.items()}
+        return split_rows([(np.arange(1), batch)], self.layouts, RowSet.of([row], self.sample.padding))[0]
 
     def _only_squeezed(self, sample: Sample) -> bool:
         """A model that ends in `squeeze()` drops the axis of rows when there is just one."""
@@ -99,11 +97,11 @@ class Reference:
 
     def _sizes_depend_on_values(self) -> bool:
         """Then a batch gives each row the size of its longest, also where the sample's rows happen to agree."""
-        if any(layout.shape.count(None) > len(layout.follows) for layout in self.layouts.values()):
+        if names := [name for name, layout in self.layouts.items() if layout.has_free_axis]:
             row, padding = self.sample.filled[0], self.sample.padding
             with suppress(RowFault):
                 real, blank = self._alone(row, padding), self._alone(blanked(row, self.sample), padding)
-                return any(real[name].shape != blank[name].shape for name in self.layouts)
+                return any(real[name].shape != blank[name].shape for name in names)
         return False
 
     def _chooses_among_padding(self) -> bool:

@@ -23,6 +23,11 @@ class Layout:
     follows: dict[int, str] = field(default_factory=dict)
     length: str | None = None  # the output that says how much of the first axis is real
 
+    @property
+    def has_free_axis(self) -> bool:
+        """Whether a size varies that neither an input nor an output tells."""
+        return self.shape.count(None) > len(self.follows) + bool(self.length)
+
 
 @dataclass
 class ChunkedRows(RowSet):
