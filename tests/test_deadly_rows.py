@@ -42,7 +42,7 @@ def assert_only_these_failed(work, rows, reason, count=150):
 
 
 def test_segfault_in_the_commands_own_process(work, double):
-    result = harmful_job(work, double, SEGFAULT).run("--json", "--overwrite", supervised=True)
+    result = harmful_job(work, double, SEGFAULT).run("--json", "--overwrite")
     assert "the job is taken up again" in result.stderr
     assert (result.returncode, json.loads(result.stdout)["failed_rows"]) == (0, 1)
     assert json.loads(result.stdout)["scored_rows"] < 150  # what the first process committed is not overwritten
@@ -51,7 +51,7 @@ def test_segfault_in_the_commands_own_process(work, double):
 
 def test_step_that_holds_the_interpreter_moves_to_a_process_of_its_own(work, double):
     once = f"os.path.exists('{work / 'hung'}') or (open('{work / 'hung'}', 'w'), {HANG_WITH_THE_GIL})"
-    result = harmful_job(work, double, once, parallel={"deadline": 1}).run(supervised=True)
+    result = harmful_job(work, double, once, parallel={"deadline": 1}).run()
     assert (result.returncode, "the job is taken up again" in result.stderr) == (0, True)
     assert_only_these_failed(work, [], "")
 

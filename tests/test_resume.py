@@ -69,7 +69,7 @@ def test_kill_9_again_and_again(work):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_interrupt_stops_cleanly(work, number):
-    process = slow_job(work).start(supervised=True, start_new_session=True)
+    process = slow_job(work).start(start_new_session=True)
     wait_until(work.parts)
     family = psutil.Process(process.pid).children(recursive=True)
     (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)  # a terminal tells the whole group

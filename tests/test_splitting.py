@@ -166,7 +166,7 @@ def test_credits_bound_what_is_in_flight_and_shards_do_not_drain_it(work, mlp, t
             levels.append(len(sent) - len(answered))
         answered.extend([key] * (key[0] == "answer"))
 
-    def slow_last_stage(self, inputs, outputs, plain):
+    def slow_last_stage(self, inputs, outputs, *_):
         time.sleep(0.02 * bool(outputs))
         return start(self, inputs, outputs)
 
@@ -187,7 +187,7 @@ def test_credits_bound_what_is_in_flight_and_shards_do_not_drain_it(work, mlp, t
 def test_error_that_only_one_rank_sees_restarts_the_replica(work, mlp, monkeypatch):
     calls, start = iter(range(10**6)), Predictor.start
 
-    def fails_once(self, inputs, outputs, plain):
+    def fails_once(self, inputs, outputs, *_):
         if outputs and next(calls) == 20:
             raise RuntimeError("the device fell over")
         return start(self, inputs, outputs)
@@ -203,7 +203,7 @@ def test_error_that_only_one_rank_sees_restarts_the_replica(work, mlp, monkeypat
 def test_rank_that_answers_but_is_stuck_is_restarted(work, mlp, monkeypatch):
     calls, start, released = iter(range(10**6)), Predictor.start, threading.Event()
 
-    def stuck_once(self, inputs, outputs, plain):
+    def stuck_once(self, inputs, outputs, *_):
         if outputs and next(calls) == 20:
             released.wait()
         return start(self, inputs, outputs)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from distinfer.analysis.costs import activation_bytes, live_bytes
+from distinfer.analysis.costs import activation_bytes, live_bytes, node_time
 from distinfer.analysis.folding import fold_scales
 from distinfer.analysis.job_steps import add_job_steps, share_out
 from distinfer.analysis.observer import Arrays, Evaluate, Observer
@@ -103,6 +103,7 @@ class Analysis:
             passes=tuple(PassReport(name, count) for name, count in changes.items()),
             profiles=tuple(map(input_profile, envelopes)),
             notes=tuple(dict.fromkeys(notes)),
+            operations=sum(self._operations(own, observer) for own in work) if self.measure else 0.0,
         )
 
     def _observer(self, programs: Sequence[Program], topology: Topology) -> Observer:
@@ -136,6 +137,10 @@ class Analysis:
         if not self.cuts:
             return cutter.balanced(stages, self.memory)
         return cutter.named({name: _place_after(name, loaded, nodes) for name in self.cuts}, self.memory)
+
+    def _operations(self, work: RankWork, observer: Observer) -> float:
+        sizes = observer.sizes(self.workload.typical, work.source)
+        return sum(node_time(node, sizes, self.backends[0].on_gpu) for node in work.nodes)
 
     def _activations(self, work: RankWork, observer: Observer) -> int | None:
         if not self.measure and self.memory == math.inf:

@@ -11,12 +11,14 @@ from distinfer.api.events import Observer
 from distinfer.data.steps import Step
 from distinfer.errors import Refused
 from distinfer.fleet.cluster import named_address
+from distinfer.fleet.extensions import find_extensions
 from distinfer.job import yaml_file
 from distinfer.job.address import Address
 from distinfer.job.feed import PythonStep, TextFeed
 from distinfer.job.schema import Job
 from distinfer.job.source import JobLike, JobSource
 from distinfer.models.folder import SIDE_FILES, ModelFolder
+from distinfer.models.formats import OPERATORS_FILE
 from distinfer.models.locate import locate_model, locate_tokenizer
 
 _MOST_UPLOAD_BYTES = 90 << 20  # the job API takes 100 MiB in all
@@ -81,6 +83,10 @@ def _pack(source: JobSource, folder: Path, observer: Observer) -> None:
         for name, step in entries.items():
             if isinstance(step, PythonStep):
                 _copy(Step.find(step, source.folder, (key, name)).files.paths, folder, "")
+    for extension in find_extensions(job, source.folder).values():
+        _copy(extension.files.paths, folder, "")
+    if isinstance(job.shapes, str):
+        values["shapes"] = f"{_copy({'shapes.pbtxt': job.shapes}, folder, _OWN)}/shapes.pbtxt"
     (folder / "job.yaml").write_text(yaml_file.dump(values), "utf-8")
 
 
@@ -89,7 +95,13 @@ def _pack_model(job: Job, folder: Path, observer: Observer) -> dict[str, Any]:
         located = locate_model(job.model, job.parallel.rings)
         files = _side_files(located.folder) | {name: Path(path) for name, path in located.files.paths.items()}
         if sum(path.stat().st_size for path in files.values()) <= _MOST_UPLOAD_BYTES:
-            return {"path": _copy(files, folder, f"{_OWN}/model")}
+            copy = _copy(files, folder, f"{_OWN}/model")
+            options = job.model.model_dump(include={"shapes", "uint8_folds"}, exclude_defaults=True, mode="json")
+            return {
+                "path": copy,
+                **options,
+                **({"operators": f"{copy}/{OPERATORS_FILE}"} if job.model.operators else {}),
+            }
         observer.note(f"the model is too large to send along, so the head must have it at {job.model.path}")
     return job.model.model_dump()
 

@@ -12,7 +12,9 @@ from distinfer.data.output.state import State, StoredShard
 from distinfer.errors import JobFailed, Refused
 from distinfer.fleet import supervisor
 from distinfer.fleet.order import Prepared
-from distinfer.runtime.batch_scorer import Tally
+from distinfer.runtime.tally import Tally
+
+_MOST_HISTORY = 20_000
 
 
 class RunLedger:
@@ -38,6 +40,7 @@ class RunLedger:
         self.prepared: Prepared | None = None
         self.kept, self.tally = resolved.kept, Tally()
         self.notes: list[str] = []
+        self.history: list[tuple[float, int]] = []  # seconds since it began, and rows scored by then
         self.began: float | None = None
         self._require_few_failures()
 
@@ -97,7 +100,7 @@ class RunLedger:
         self.scored += part.scored
         self.truncated += part.truncated
         self._failed += 0 if part.key in self._accepted else part.failed
-        self.tally += part.tally
+        self.tally.add(part.tally)
         self.note(*part.tally.notes)
         self.first_failure = self.first_failure or part.reason
         self._require_few_failures()
@@ -111,5 +114,8 @@ class RunLedger:
             )
 
     def progress(self, ahead: int) -> None:
-        if self.prepared:
+        if self.prepared and self.began:
+            self.history.append((time.perf_counter() - self.began, self.scored + ahead))
+            if len(self.history) > _MOST_HISTORY:
+                del self.history[-2::-2]
             self._observer.progress(self.rows - self._resolved.backlog.rows + self.scored + ahead, self.rows)

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from distinfer.api.estimates import Estimate, estimate
 from distinfer.api.events import Observer
+from distinfer.api.given_table import with_stored_input
 from distinfer.api.resolve import Resolved, resolve
 from distinfer.cache import Cache
 from distinfer.data.dataset import Dataset
@@ -40,6 +42,7 @@ class JobPlan:
     micro_batches: int | None  # in flight among the ranks of a replica
     fetched: tuple[str, ...]  # the outputs that leave the device
     plan: Plan
+    estimate: Estimate
     notes: tuple[str, ...]
 
 
@@ -47,9 +50,12 @@ def plan(
     job: JobLike, overrides: Sequence[str] = (), *, overwrite: bool = False, observer: Observer | None = None
 ) -> JobPlan:
     """Takes what `submit` takes, and refuses what it would refuse before building."""
-    source, observer = JobSource(job, overrides), observer or Observer()
-    with source.located():
-        dataset, output = Dataset(source.job.input, source.job.output.path), OutputFolder(source.job.output.path)
+    observer = observer or Observer()
+    with with_stored_input(job) as stored, (source := JobSource(stored, overrides)).located():
+        dataset, output = (
+            Dataset(source.job.input, source.job.output.path),
+            OutputFolder(source.job.output.path, source.job.output),
+        )
         if not dataset.rows:
             raise Refused("the input has no row to plan with", ("input",))
         output.read()
@@ -73,6 +79,7 @@ def _plan(resolved: Resolved, observer: Observer) -> JobPlan:
         except Lost as lost:
             raise JobFailed(f"the worker was lost while planning: {lost}") from None
     shards, waiting = resolved.backlog.cut(resolved.shard_rows(launcher.on_gpu))
+    replicas = job.parallel.replicas or max(1, min(len(slots), len(waiting)))
     return JobPlan(
         files=len(dataset.files),
         rows=dataset.rows,
@@ -80,7 +87,7 @@ def _plan(resolved: Resolved, observer: Observer) -> JobPlan:
         shards=len(shards),
         shards_to_score=len(waiting),
         largest_shard_rows=max(shard.rows for shard in shards),
-        replicas=job.parallel.replicas or max(1, min(len(slots), len(waiting))),
+        replicas=replicas,
         placement=launcher.description,
         device=hosts[0].kind,
         precision=draft.variant.precision,
@@ -89,5 +96,6 @@ def _plan(resolved: Resolved, observer: Observer) -> JobPlan:
         micro_batches=order.micro_batches if resolved.topology.ranks > 1 else None,
         fetched=resolved.binding.edits.downloaded,
         plan=draft.plan,
+        estimate=estimate(draft, dataset.rows, resolved.backlog.rows, replicas, job.threads or slots[0].cpus or 1),
         notes=(*notes, *[_FIRST_CANDIDATE] * (job.precision == "auto" and not resolved.kept), *draft.plan.notes),
     )

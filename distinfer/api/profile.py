@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from distinfer.api.events import Observer
+from distinfer.api.given_table import with_stored_input
 from distinfer.api.resolve import resolve
 from distinfer.backends import devices
 from distinfer.cache import Cache
@@ -50,11 +51,11 @@ def profile(
     observer: Observer | None = None,
 ) -> Profile:
     """`trace` is a file for Chrome's trace viewer or Perfetto."""
-    source, observer = JobSource(job, overrides), observer or Observer()
-    with source.located(), ExitStack() as resources:
+    observer = observer or Observer()
+    with with_stored_input(job) as stored, (source := JobSource(stored, overrides)).located(), ExitStack() as resources:
         if not (dataset := Dataset(source.job.input, source.job.output.path)).rows:
             raise Refused("the input has no row to time", ("input",))
-        resolved = resolve(source, dataset, OutputFolder(source.job.output.path), True, observer)
+        resolved = resolve(source, dataset, OutputFolder(source.job.output.path, source.job.output), True, observer)
         if resolved.model.topology:
             raise Refused("ready-made ranks cannot be timed as one; profile the whole model", ("model",))
         notes = ["the model is timed whole, on one rank"] * (resolved.topology.ranks > 1)

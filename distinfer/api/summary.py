@@ -1,6 +1,11 @@
 """What `submit` returns."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import InitVar, dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 @dataclass(frozen=True)
@@ -52,4 +57,15 @@ class Summary:
     candidates: list[Candidate] = field(default_factory=list)
     rescored_rows: int = 0  # in this run: those that the plain fp32 model scored instead
     batch: dict[str, int] = field(default_factory=dict)  # as the job's key would have it
+    busy: dict[str, float] = field(default_factory=dict)  # the share of the time, for each step and rank
+    advice: str | None = None
+    report: str | None = None  # the HTML file
     notes: list[str] = field(default_factory=list)
+    opener: InitVar[Callable[..., "pa.Table"] | None] = None
+
+    def __post_init__(self, opener: Callable[..., "pa.Table"] | None) -> None:
+        object.__setattr__(self, "opener", opener)  # no field, so that `asdict` gives plain data
+
+    def read(self, columns: Sequence[str] | None = None, limit: int | None = None) -> "pa.Table":
+        """The output's rows in order, or the first `limit` of them."""
+        return vars(self)["opener"](columns, limit)

@@ -10,6 +10,8 @@ from distinfer.api.events import Observer
 from distinfer.cli import render
 from distinfer.cli.completion import script
 from distinfer.cli.parser import build_parser
+from distinfer.cli.sample import Trial, plain
+from distinfer.errors import Refused
 
 Answer = tuple[Any, Callable[[Any], str]]
 
@@ -23,14 +25,23 @@ def init(options: Namespace, observer: Observer) -> Answer:
 
 
 def submit(options: Namespace, observer: Observer) -> Answer:
+    if options.limit is not None:
+        if options.detach:
+            raise Refused("--limit tries a job on this machine, so it does not go with --detach")
+        summary = distinfer.submit(options.job, options.overrides, limit=options.limit, observer=observer)
+        return Trial(summary, plain(summary.read().to_pylist())), render.trial
     run: Callable[..., Any] = distinfer.detach if options.detach else distinfer.submit
-    retrying = {"retry_failed": True} if options.retry_failed else {}
-    result = run(options.job, options.overrides, overwrite=options.overwrite, observer=observer, **retrying)
+    flags = {"overwrite": options.overwrite, "retry_failed": options.retry_failed}
+    result = run(options.job, options.overrides, observer=observer, **flags)
     return result, render.detached if options.detach else render.summary
 
 
 def plan(options: Namespace, observer: Observer) -> Answer:
     return distinfer.plan(options.job, options.overrides, overwrite=options.overwrite, observer=observer), render.plan
+
+
+def profile(options: Namespace, observer: Observer) -> Answer:
+    return distinfer.profile(options.job, options.overrides, trace=options.trace, observer=observer), render.profile
 
 
 def status(options: Namespace, observer: Observer) -> Answer:

@@ -23,6 +23,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if rest:
         options.overrides = [*options.overrides, *rest]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if options.command == "submit" and arguments is None:  # a caller's own process must not be forked
+        from distinfer.fleet.supervisor import supervise
+
+        supervise()
     gc.set_threshold(50_000)  # at the usual threshold, a tenth of a small job goes on collecting while importing
 
     from distinfer.cli import commands

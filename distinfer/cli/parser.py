@@ -32,13 +32,14 @@ def build_parser() -> Parser:
             added.option("--json", "print the result as one JSON object")
         return added
 
-    def job_command(name: str, purpose: str) -> Parser:
+    def job_command(name: str, purpose: str, has_overwrite: bool = True) -> Parser:
         added = command(name, purpose)
         added.add_argument("job", metavar="JOB", help="the job file")
         added.add_argument(
             "overrides", nargs="*", default=[], metavar="key.sub=value", help="replaces a key of the job file"
         )
-        added.option("--overwrite", "drop the results that the output holds")
+        if has_overwrite:
+            added.option("--overwrite", "drop the results that the output holds")
         return added
 
     init = command("init", "print a job file for a model and a dataset", has_json=False)
@@ -49,7 +50,10 @@ def build_parser() -> Parser:
     submit = job_command("submit", "run or resume a job")
     submit.option("--detach", "run it through the job API of Ray")
     submit.option("--retry-failed", "score the failed rows again")
-    job_command("plan", "show shards, passes, partitions, ranks and memory; write no output")
+    submit.option("--limit", "try it on the first N rows and show them; leave the output alone", type=int, metavar="N")
+    job_command("plan", "show shards, passes, partitions, ranks and estimates; write no output")
+    profile = job_command("profile", "time the steps, partitions and operators on a sample", has_overwrite=False)
+    profile.option("--trace", "also write a trace for Chrome or Perfetto", metavar="FILE")
     status = command("status", "show the progress and failures of a job")
     status.add_argument("output", metavar="OUTPUT", help="the job's output folder")
     doctor = command("doctor", "show the devices, backends and libraries of each node, and what to install")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import astuple
 from typing import TYPE_CHECKING
 
+from distinfer.cli.sample import Trial, printable, rows_shown
 from distinfer.errors import byte_size
 from distinfer.program.plan import Collective, Range, RankPlan
 from distinfer.program.rings import Rings, format_rings
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from distinfer.api.detach import Detached
     from distinfer.api.doctor import Diagnosis, NodeReport
     from distinfer.api.plan import JobPlan
+    from distinfer.api.profile import Profile
     from distinfer.api.status import Status
     from distinfer.api.summary import Summary
     from distinfer.runtime.batching import BatchRules
@@ -25,11 +28,16 @@ def _count(number: int, noun: str) -> str:
 
 
 def _table(rows: list[tuple[str, str]]) -> str:
-    return "\n".join(f"{label:<11}{text}" for label, text in rows)
+    return "\n".join(f"{label:<11}{printable(text)}" for label, text in rows)
 
 
-def summary(result: Summary) -> str:
-    rows = [("scored", _scored(result)), ("output", f"{_count(result.rows, 'row')} in {result.output}")]
+def trial(result: Trial) -> str:
+    return f"{rows_shown(result.sample)}\n\n{summary(result.summary, is_trial=True)}".lstrip()
+
+
+def summary(result: Summary, is_trial: bool = False) -> str:
+    output = "left alone" if is_trial else f"{_count(result.rows, 'row')} in {result.output}"
+    rows = [("scored", _scored(result)), ("output", output)]
     if result.failed_rows:
         example = f", for example: {result.first_failure}" if result.first_failure else ""
         rows.append(("failed", f"{_count(result.failed_rows, 'row')}, with the reason in '_error'{example}"))
@@ -54,7 +62,38 @@ def summary(result: Summary) -> str:
         figures = [f"{candidate.rows_per_second:,.0f} rows/s"] if candidate.rows_per_second else []
         figures += [] if candidate.error is None else [f"error {candidate.error:.2g}"]
         rows.append(("" if number else "choice", f"{candidate.variant}: {', '.join([candidate.outcome, *figures])}"))
+    if result.busy and not is_trial:
+        rows.append(("busy", ", ".join(f"{name} {share:.0%}" for name, share in result.busy.items())))
+        rows += [(label, text) for label, text in (("advice", result.advice), ("report", result.report)) if text]
     return _table(rows)
+
+
+def profile(result: Profile) -> str:
+    rows = [("timed", f"{_count(result.rows, 'row')}, one step after another, in {result.variant}")]
+    rows += _times("steps", result.steps) + _times("partitions", result.partitions)
+    for partition, times in result.operators.items():
+        rows += [("operators", f"of {partition}, on one batch"), *_times("", times)]
+    rows += [("trace", result.trace)] if result.trace else []
+    return _table([*rows, *(("note", note) for note in result.notes)])
+
+
+def _times(label: str, seconds: dict[str, float]) -> list[tuple[str, str]]:
+    total = sum(seconds.values()) or 1.0
+    lines = [f"{own * 1000:>9,.2f} ms {own / total:>4.0%}  {name}" for name, own in seconds.items()]
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES - 1 :] = [f"... {len(lines) - _MOST_LINES + 1} more; --json has them all"]
+    return [("" if number else label, line) for number, line in enumerate(lines)]
+
+
+def _estimate(result: JobPlan) -> str:
+    seconds, memory, size = astuple(result.estimate)
+    amount, unit = (
+        (seconds / 3600, "h") if seconds > 5400 else (seconds / 60, "min") if seconds > 90 else (seconds, "s")
+    )
+    duration = f"{float(f'{amount:.2g}'):g} {unit}"
+    return (
+        f"roughly {duration}, {byte_size(memory)} of memory a replica, {byte_size(size)} of output before compression"
+    )
 
 
 def _scored(result: Summary) -> str:
@@ -73,6 +112,7 @@ def plan(result: JobPlan) -> str:
         ("shards", f"{result.shards:,} of up to {largest}, {result.shards_to_score:,} to score"),
         ("replicas", f"{replicas}, {result.placement}; {result.device}, {result.precision}"),
         ("batches", f"{_batches(result.batching)}{flow}; {result.window_rows:,} rows to a window"),
+        ("estimate", _estimate(result)),
         ("passes", ", ".join(f"{report.name} ({report.changes})" for report in analysed.passes if report.changes)),
     ]
     for number, profile in enumerate(analysed.profiles):

@@ -4,7 +4,8 @@ import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import groupby
+from dataclasses import replace
+from itertools import accumulate, groupby, pairwise
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -31,7 +32,8 @@ _MOST_NOTES = 5
 
 
 class Dataset:
-    def __init__(self, source: Input, output: str) -> None:
+    def __init__(self, source: Input, output: str, limit: int | None = None) -> None:
+        """With `limit`, it has only its first rows, but the columns and types of all."""
         self.files: list[InputFile] = []
         self._source, self._stores = source, Stores((*source.path, *source.buckets), source)
         # Each with the first file that has it, and apart by whether its types are inferred.
@@ -64,6 +66,7 @@ class Dataset:
         self._key_types = _key_types(self.files, source.types)
         names = (name for schema, _ in self._schemas for name in schema.names)
         self.columns = list(dict.fromkeys([*names, *self._key_types]))
+        self.files = self.files if limit is None else list(_first_rows(self.files, limit))
         self.rows = sum(file.rows for file in self.files)
         self._require_known_types()
 
@@ -178,3 +181,11 @@ def _key_types(files: Sequence[InputFile], stated: Mapping[str, str]) -> dict[st
         elif value is not None and not (value.isdecimal() and len(value) < 19 and str(int(value)) == value):
             types[key] = pa.string()
     return types
+
+
+def _first_rows(files: Sequence[InputFile], limit: int) -> Iterator[InputFile]:
+    for file in files:
+        ends = [min(end, limit) for end in accumulate(file.blocks, initial=0)]
+        yield replace(file, blocks=tuple(b - a for a, b in pairwise(ends)))
+        if (limit := limit - file.rows) <= 0:
+            return

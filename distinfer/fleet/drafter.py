@@ -19,7 +19,7 @@ from distinfer.data.binding import MOST_DEFAULT_ROW_BYTES
 from distinfer.data.sampling import Drawn
 from distinfer.errors import Refused, RowFault, byte_size
 from distinfer.fleet.memo import remembered
-from distinfer.fleet.order import Draft, WorkOrder
+from distinfer.fleet.order import Draft, RowSizes, WorkOrder
 from distinfer.job.settings import FP32_TOLERANCE, LOW_PRECISION_TOLERANCE
 from distinfer.models.locate import load_programs
 from distinfer.models.shape_ranges import given_ranges
@@ -28,6 +28,7 @@ from distinfer.program.lowering import QUANTISED, Lowering, Ranges
 from distinfer.program.plan import Plan, Profile, Range, TensorRange
 from distinfer.runtime import sizing
 from distinfer.runtime.batch_scorer import Safeguards
+from distinfer.runtime.batching import token_counts
 from distinfer.runtime.check import rms_norm
 from distinfer.runtime.guards import input_limits
 from distinfer.runtime.machine import Machine
@@ -103,6 +104,7 @@ class Drafter:
             ],
             [asdict(self._order.topology), job.parallel.cuts, self._memory],
             [job.fetch is None, binding.tolerances, binding.longest_text, binding.has_python, binding.masks],
+            binding.keep if self._order.plan_only else None,
         )
 
     def draft(self, variant: Variant) -> Draft:
@@ -143,8 +145,31 @@ class Drafter:
         window_rows = sizing.window_rows(reference, rules, variant.on_gpu, binding.has_python)
         safeguards, rows = self._safeguards(variant, plan), len(reference.sample.rows)
         return Draft(
-            key, variant, plan, rules, reference.layouts, window_rows, rows, safeguards, lowering.ranges or None
+            key,
+            variant,
+            plan,
+            rules,
+            reference.layouts,
+            window_rows,
+            rows,
+            self._row_sizes(plan, workload),
+            safeguards,
+            lowering.ranges or None,
         )
+
+    def _row_sizes(self, plan: Plan, workload: Workload) -> RowSizes:
+        windows, written = self._drawn.windows, self._binding.edits.written
+        count, sequences = sum(window.count for window, _ in windows), self._drawn.sequences
+        read, kept = (
+            sum(w.table.select(names).nbytes for w, _ in windows)
+            for names in (self._binding.schema.names, self._binding.keep)
+        )
+        fetched = sizing.mean_bytes([{name: row[name] for name in written} for row in self.reference.expected])
+        # The work is taken to grow with the tokens.
+        tokens = sum(np.maximum(token_counts(rows, sequences), 1).sum() for _, rows in windows) / count
+        typical = workload.typical.rows * max([1, *(len(workload.typical.row[name]) for name in sequences)])
+        fed = sizing.mean_bytes(self.reference.sample.rows)
+        return RowSizes(read / count, fed, kept / count + fetched, float(plan.operations / typical * tokens))
 
     def _envelope(self, ranges: Profile, workload: Workload) -> Envelope:
         """The user's ranges are of the model's own inputs, but images reach the graph with their channels last."""

@@ -9,21 +9,24 @@ import itertools
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from distinfer.comm.post import Post
 from distinfer.comm.rings import Communicators
 from distinfer.errors import Lost, RowFault
 from distinfer.fleet.futures import in_thread
-from distinfer.program.plan import Plan
+from distinfer.program.plan import Partition, Plan
 from distinfer.program.rings import Rings
+from distinfer.program.schedule import Instruction
 from distinfer.runtime.executor import Pending
 from distinfer.runtime.machine import Machine
 from distinfer.runtime.predictor import Predictor
+from distinfer.runtime.tally import Clock
 from distinfer.runtime.variant import Variant
 
 LEADER = 0
+_PARTITIONS = "partitions"
 
 
 class Rank:
@@ -36,6 +39,7 @@ class Rank:
         self._post, self.number, self.lanes = post, post.rank, credits
         self._communicators = Communicators(rings, post)
         self._credits, self._numbers = threading.Semaphore(credits), itertools.count()
+        self.clock, self._computing = Clock(), Clock()
         self._answering = ThreadPoolExecutor(1, "answer")
         self._predictor: Predictor | None = None
         self.error: BaseException | None = None  # one that no row explains; the driver restarts the replica
@@ -63,7 +67,10 @@ class Rank:
             answers = [self._post.receive(("answer", number, rank)) for rank in range(len(self._plan.ranks))]
         if fault := next((answer for answer in answers if isinstance(answer, RowFault)), None):
             raise fault
-        return {name: array for answer in answers for name, array in answer.items()}
+        for rank, (_, seconds) in enumerate(answers):
+            if seconds:
+                self.clock.add(f"rank {rank}", seconds)
+        return {name: array for arrays, _ in answers for name, array in arrays.items()}
 
     def _guarded(self, work: Callable[..., None], *arguments: Any) -> None:
         try:
@@ -80,13 +87,19 @@ class Rank:
             assert self._predictor is not None
             key = ("answer", number, self._post.rank)
             try:
-                pending = self._predictor.start(inputs, outputs, plain)
+                pending = self._predictor.start(inputs, outputs, plain, self._watch)
                 self._answering.submit(self._guarded, self._answer, key, pending)
             except RowFault as fault:
                 self._post.send(LEADER, key, fault)
 
+    def _watch(self, instruction: Instruction, *_: object) -> AbstractContextManager[None]:
+        """Times its partitions on the CPU. Work for a GPU is only queued here."""
+        assert self._predictor is not None
+        step = None if instruction.step is None else self._predictor.plan.steps[instruction.step]
+        return self._computing(_PARTITIONS) if isinstance(step, Partition) and not step.on_gpu else nullcontext()
+
     def _answer(self, key: Hashable, pending: Pending) -> None:
         try:
-            self._post.send(LEADER, key, pending())
+            self._post.send(LEADER, key, (pending(), self._computing.take()[_PARTITIONS]))
         except RowFault as alarm:
             self._post.send(LEADER, key, alarm)

@@ -70,6 +70,16 @@ class Kept:
 
 
 @dataclass(frozen=True)
+class RowSizes:
+    """Means over sampled rows, in bytes. Operations are counted only for a job that is being planned."""
+
+    read: float
+    fed: float
+    written: float
+    operations: float
+
+
+@dataclass(frozen=True)
 class Draft:
     """A plan with its batching, not yet built or checked."""
 
@@ -80,6 +90,7 @@ class Draft:
     layouts: dict[str, Layout]
     window_rows: int
     sample_rows: int
+    row_sizes: RowSizes
     safeguards: Safeguards | None
     ranges: Ranges | None  # the calibration
     decodes_on_gpu: bool = False

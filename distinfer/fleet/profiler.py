@@ -20,6 +20,7 @@ from distinfer.program.schedule import Instruction
 from distinfer.runtime.batch_scorer import BatchScorer
 from distinfer.runtime.batching import cut_batches
 from distinfer.runtime.predictor import Predictor
+from distinfer.runtime.tally import Clock
 
 _FIRST_ROWS = 64
 _SECONDS = 2.0
@@ -49,7 +50,7 @@ class Recording:
 class _Watched:
     """A model that waits for the GPU after each instruction, so that the time falls where it is spent."""
 
-    lanes = 1
+    lanes, clock = 1, Clock()
 
     def __init__(self, predictor: Predictor, recording: Recording) -> None:
         self._predictor, self.recording, self.times_operators = predictor, recording, False

@@ -1,12 +1,15 @@
 """A replica's flow of rows: read and encode, run, then order and write, all at the same time."""
 
+import os
 import queue
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pyarrow as pa
 
@@ -25,6 +28,7 @@ from distinfer.runtime.batching import cut_batches
 from distinfer.runtime.predictor import Model
 from distinfer.runtime.rows import Array, Index, RowSet
 from distinfer.runtime.scoring import Outcome
+from distinfer.runtime.tally import Tally
 
 _WINDOWS_IN_FLIGHT = 3  # one for each step
 
@@ -61,6 +65,9 @@ class Scorer:
         self._lock = threading.Lock()
         self._closed = False
         self._store = order.storage.output
+        self._clock, self._lane_count = model.clock, model.lanes
+        self._name = f"{socket.gethostname()}, process {os.getpid()}"
+        self._clock.take()  # what came before is the start
         self.rows_run = 0
 
     def submit(self, shard: Shard) -> Future[StagedPart]:
@@ -101,7 +108,7 @@ class Scorer:
     def _feed(self, shard: Shard, retried: Future[list[int] | None], channel: _Channel) -> None:
         try:
             segments = shard.segments if (places := retried.result()) is None else shard.within(runs(places))
-            for window in self._reader.windows(segments, self._draft.window_rows):
+            for window in iter(partial(self._read, self._reader.windows(segments, self._draft.window_rows)), None):
                 if not self._closed:
                     self._room.acquire()
                 if self._closed:
@@ -111,14 +118,20 @@ class Scorer:
         except BaseException as error:
             channel.put(error)
 
+    def _read(self, windows: Iterator[Window]) -> Window | None:
+        with self._clock("read"):
+            return next(windows, None)
+
     def _launch(self, shard: Shard, window: Window) -> _Running:
-        rows = encode_screened(self._encode, window, dict(shard.condemned).get if shard.condemned else None)
+        with self._clock("encode"):
+            rows = encode_screened(self._encode, window, dict(shard.condemned).get if shard.condemned else None)
         self._count(len(rows.errors))
         batches = [self._lanes.submit(self._score, rows, index) for index in cut_batches(rows, self._draft.rules)]
         return _Running(window, rows, batches)
 
     def _score(self, rows: RowSet, index: Index) -> Outcome[dict[str, Array]]:
-        outcome = self._run(rows, index)
+        with self._clock("run", self._lane_count):
+            outcome = self._run(rows, index)
         self._count(len(index))
         return outcome
 
@@ -127,7 +140,9 @@ class Scorer:
             self.rows_run += rows
 
     def _decoded(self, running: _Running) -> pa.Table:
-        return self._decode(running.window, running.rows, [batch.result() for batch in running.batches], self._schema)
+        outcomes = [batch.result() for batch in running.batches]
+        with self._clock("decode"):
+            return self._decode(running.window, running.rows, outcomes, self._schema)
 
     def _stage(self, shard: Shard, retried: Future[list[int] | None], channel: _Channel) -> StagedPart:
         with storage_faults(self._store, f"write in {self._order.storage.staging} from {socket.gethostname()}"):
@@ -146,15 +161,21 @@ class Scorer:
     def _write(self, shard: Shard, channel: _Channel) -> StagedPart:
         name = f"{shard.key}-{secrets.token_hex(4)}.tmp"
         written = failed = truncated = 0
-        reason = None
+        reason, tally = None, Tally()
         with open_part(self._staged(name), self._order.job.output, self._schema, self._store) as write:
             for running in _received(channel):
                 rows, table = running.rows, self._decoded(running)
-                write(table)
+                with self._clock("write"):
+                    write(table)
+                tally.add_failures(rows.errors[row] for row in sorted(rows.errors))
                 self._room.release()
                 written, failed, truncated = written + len(table), failed + len(rows.errors), truncated + rows.truncated
                 reason = reason or (rows.errors[min(rows.errors)] if rows.errors else None)
-        return StagedPart(shard.key, name, written, failed, truncated, reason, self._run.take_tally())
+            closing = time.perf_counter()
+        self._clock.add("write", time.perf_counter() - closing)
+        tally.seconds[self._name] = self._clock.take()
+        tally.add(self._run.take_tally())
+        return StagedPart(shard.key, name, written, failed, truncated, reason, tally)
 
 
 def _received(channel: _Channel) -> Iterator[_Running]:

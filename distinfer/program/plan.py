@@ -143,6 +143,7 @@ class Plan:
     passes: tuple[PassReport, ...]
     profiles: tuple[Profile, ...]  # of the model's inputs
     notes: tuple[str, ...] = ()
+    operations: float = 0.0  # for a typical batch, where they have been counted
 
     @property
     def partitions(self) -> list[Partition]:

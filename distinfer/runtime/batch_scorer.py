@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -18,6 +18,7 @@ from distinfer.runtime.guards import Limits, beyond, finite_rows, require_meanin
 from distinfer.runtime.predictor import Model
 from distinfer.runtime.rows import Array, Index, RowSet
 from distinfer.runtime.scoring import Layout, Outcome, isolate, run_batch, split_rows
+from distinfer.runtime.tally import Tally
 
 T = TypeVar("T")
 Outputs = dict[str, Array]
@@ -38,22 +39,6 @@ class Safeguards:
     expects_finite: bool  # or else infinities are among the model's usual results
     on_gpu: bool
     may_give_up: bool  # whether the rest of the job may run in fp32
-
-
-@dataclass(frozen=True)
-class Tally:
-    rescored: int = 0
-    spot_checks: int = 0
-    worst_spot_error: float = 0.0
-    notes: tuple[str, ...] = field(default_factory=tuple)
-
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
-            self.rescored + other.rescored,
-            self.spot_checks + other.spot_checks,
-            max(self.worst_spot_error, other.worst_spot_error),
-            tuple(dict.fromkeys([*self.notes, *other.notes])),
-        )
 
 
 class BatchScorer:
@@ -83,7 +68,7 @@ class BatchScorer:
 
     def _count(self, tally: Tally) -> None:
         with self._lock:
-            self._tally += tally
+            self._tally.add(tally)
 
     def __call__(self, rows: RowSet, index: Index) -> Outcome[Outputs]:
         if self._guards is None:

@@ -16,6 +16,7 @@ from distinfer.program.plan import Collective, Partition, RankPlan
 from distinfer.program.schedule import schedule
 from distinfer.runtime.executor import Exchange, Executor, Pending, Watcher, is_on_gpu
 from distinfer.runtime.machine import Machine
+from distinfer.runtime.tally import Clock
 from distinfer.runtime.variant import Variant
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Model(Protocol):
     """Arrays in, arrays out, on one rank or several. Up to `lanes` threads run at once; others wait their turn."""
 
     lanes: int
+    clock: Clock  # to which a split model adds the time of each rank
 
     def run(
         self, inputs: Mapping[str, Any], outputs: tuple[str, ...] | None = None, plain: bool = False
@@ -53,6 +55,7 @@ class Predictor:
     ) -> None:
         """`stream` is a caller's, for a single lane."""
         self.lanes = lanes or (machine.lanes(plan.weight_bytes, plan.on_gpu) if communicators is None else 1)
+        self.clock = Clock()
         self.notes: list[str] = []
         self.artefacts: list[str] = []
         self.blamed_nodes: list[str] = []
@@ -127,13 +130,15 @@ class Predictor:
         finally:
             self._idle.put(executor)
 
-    def start(self, inputs: Mapping[str, Any], outputs: tuple[str, ...], plain: bool = False) -> Pending:
+    def start(
+        self, inputs: Mapping[str, Any], outputs: tuple[str, ...], plain: bool = False, watcher: Watcher | None = None
+    ) -> Pending:
         """Gives the lane back before a GPU has finished."""
         if plain:
             return self._plain().start(inputs, outputs)
         executor = self._idle.get()
         try:
-            return executor.start(self._schedule(outputs), inputs)
+            return executor.start(self._schedule(outputs), inputs, watcher)
         finally:
             self._idle.put(executor)
 

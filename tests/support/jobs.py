@@ -15,7 +15,6 @@ import distinfer
 from tests.support import data
 
 FEATURES = [{"columns": [f"f{number}" for number in range(32)]}]
-SUPERVISED = ("-c", "from distinfer.fleet.supervisor import supervise; supervise(); import distinfer.__main__")
 EMBED = {"feed": [{"text": "text"}], "fetch": {"embedding": {"apply": ["mean_pool", "normalize"]}}}
 
 
@@ -51,14 +50,8 @@ class Workspace:
     def read(self):
         return pa.concat_tables(pq.read_table(part) for part in self.parts())
 
-    def start(self, *arguments, command="submit", supervised=False, **options):
-        line = [
-            sys.executable,
-            *(SUPERVISED if supervised else ("-m", "distinfer")),
-            command,
-            str(self.file),
-            *arguments,
-        ]
+    def start(self, *arguments, command="submit", **options):
+        line = [sys.executable, "-m", "distinfer", command, str(self.file), *arguments]
         return subprocess.Popen(line, text=True, **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options})
 
     def run(self, *arguments, **options):

@@ -13,7 +13,7 @@ from distinfer.data.output.state import State, StoredShard
 from distinfer.data.storage import Store, Stores
 from distinfer.errors import DistinferError, JobFailed, Refused, listing
 from distinfer.job.storage import StoreOptions
-from distinfer.runtime.batch_scorer import Tally
+from distinfer.runtime.tally import Tally
 
 STATE_FOLDER = "_distinfer"
 _PREFIX = "part-"
@@ -166,6 +166,11 @@ class OutputFolder:
                 raise JobFailed(f"{self.part(gone[0])} was removed while the job ran; submit again to score it")
             if _SUCCESS not in names:
                 self._place(f"{self.path}/{_SUCCESS}")
+
+    def leave_report(self, content: bytes) -> str:
+        with self._changing():
+            self._place(path := f"{self._own}/report.html", content)
+        return path
 
     def part(self, key: str) -> str:
         assert self.state is not None
