@@ -96,3 +96,9 @@ def test_other_feeds_and_steps_see_each_chunk_and_a_bad_chunk_fails_its_row_once
 def test_refusals(work, encoder, feed, steps, message):
     with pytest.raises(distinfer.Refused, match=message):
         work.score(encoder, {"text": data.texts(5)}, feed=[feed], fetch={"y": {"apply": steps}})
+
+
+def test_step_that_fails_on_every_chunk_is_refused_with_its_reason(work, echo):
+    (work / "steps.py").write_text("def broken(tensors, batch): raise ValueError('oops')")
+    with pytest.raises(distinfer.Refused, match=r"none of the sampled rows can be scored: .*oops"):
+        work.score(echo, {"text": data.texts(3, 300, 400)}, feed=[chunked()], fetch={"y": {"python": "steps:broken"}})

@@ -74,23 +74,6 @@ def test_incomplete_file(work, text, message):
         load(work, text)
 
 
-@pytest.mark.parametrize(
-    "override",
-    [
-        "feed=[{text: a, overflow: {chunk: {overlap: 3}}}]",
-        *(
-            "fetch.e={apply: [log_likelihood]}",
-            "fetch.e={apply: [mean_chunks]}",
-            "fetch.e.split_by=n",
-            "fetch.e.length=n",
-        ),
-    ],
-)
-def test_what_is_not_there_yet_is_refused(work, override):
-    with pytest.raises(distinfer.Refused, match=r"^override '.*not yet supported"):
-        load(work, START, override)
-
-
 def test_overrides_reach_into_sections_lists_and_shorthands(work):
     overrides = ["output.format=jsonl", "batch.rows=8", "feed.0.max_length=9", "fetch.e.apply=[softmax]", "keep=[a, b]"]
     job = load(work, START + "feed:\n  - text: a\nfetch:\n  e: logits", *overrides, "tolerance=1e-2")

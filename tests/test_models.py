@@ -72,7 +72,7 @@ def test_weights_that_are_missing_short_or_outside(work):
         ("m.onnx", b"", "not an ONNX model"),
         ("m.onnx", b"<html>Not found</html>", "not an ONNX model"),
         ("m.onnx", b"version https://git-lfs.github.com/spec/v1\n", "run 'git lfs pull'"),
-        ("model.safetensors", b"", "PyTorch weights only is not yet supported"),
+        ("model.safetensors", b"", "no config.json with a 'model_type'"),
         ("m.pdmodel", b"", "it is not a Paddle program"),
         ("m.pdparams", b"", "Paddle weights but no program"),
         ("notes.txt", b"", r"holds no \.onnx file"),
@@ -113,6 +113,7 @@ def test_hub_revision_is_kept_on_resume(work, minilm_folder, monkeypatch):
     assert asked == [minilm_folder.name]
 
 
-def test_hub_repository_without_onnx(work):
-    with pytest.raises(distinfer.Refused, match="PyTorch weights only is not yet supported"):
+def test_hub_repository_without_onnx(work, monkeypatch):
+    monkeypatch.setattr("distinfer.models.hugging_face.export.missing_export_libraries", lambda: ["torch"])
+    with pytest.raises(distinfer.Refused, match="needs torch; install distinfer with its 'export' extra"):
         work.score("hf://sentence-transformers/all-MiniLM-L6-v2", {"text": ["a river"]}, **EMBED)

@@ -17,11 +17,8 @@ Answer = tuple[Any, Callable[[Any], str]]
 
 
 def init(options: Namespace, observer: Observer) -> Answer:
-    from distinfer.api.init import init
-
-    return init(
-        options.model, options.input, output=options.output, columns=options.column, observer=observer
-    ).text, str
+    job = distinfer.init(options.model, options.input, output=options.output, columns=options.column, observer=observer)
+    return job.text, str
 
 
 def submit(options: Namespace, observer: Observer) -> Answer:
@@ -45,15 +42,11 @@ def profile(options: Namespace, observer: Observer) -> Answer:
 
 
 def status(options: Namespace, observer: Observer) -> Answer:
-    from distinfer.api.status import status
-
-    return status(options.output), render.status
+    return distinfer.status(options.output), render.status
 
 
 def doctor(options: Namespace, observer: Observer) -> Answer:
-    from distinfer.api.doctor import doctor
-
-    return doctor(options.cluster), render.diagnosis
+    return distinfer.doctor(options.cluster), render.diagnosis
 
 
 def schema(options: Namespace, observer: Observer) -> Answer:

@@ -146,7 +146,8 @@ class Examiner:
     def trial(self, draft: Draft, model: Model, decode: RowDecoder) -> pa.Schema:
         """Takes a few rows all the way into a scratch file, and returns the output's schema."""
         count = _TRIAL_ROWS_FOR_PYTHON if any(fetch.files for fetch in self._binding.fetches) else _TRIAL_ROWS
-        turns = [(window, start) for window, rows in self._drawn.windows for start in rows.good()[::count].tolist()]
+        starts = ((window, start) for window, rows in self._drawn.windows for start in rows.good()[::count].tolist())
+        turns = [(window, start) for window, start in starts if start < window.count]  # further entries are chunks
         score, reason = self._scorer(draft, model, draft.rules), ""
         for whole, start in turns:
             rows = self._encode(window := whole.slice(start, count))

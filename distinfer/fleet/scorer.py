@@ -125,14 +125,16 @@ class Scorer:
     def _launch(self, shard: Shard, window: Window) -> _Running:
         with self._clock("encode"):
             rows = encode_screened(self._encode, window, dict(shard.condemned).get if shard.condemned else None)
-        self._count(len(rows.errors))
-        batches = [self._lanes.submit(self._score, rows, index) for index in cut_batches(rows, self._draft.rules)]
+        self._count(sum(row < window.count for row in rows.errors))
+        batches = [
+            self._lanes.submit(self._score, rows, index, window.count) for index in cut_batches(rows, self._draft.rules)
+        ]
         return _Running(window, rows, batches)
 
-    def _score(self, rows: RowSet, index: Index) -> Outcome[dict[str, Array]]:
+    def _score(self, rows: RowSet, index: Index, count: int) -> Outcome[dict[str, Array]]:
         with self._clock("run", self._lane_count):
             outcome = self._run(rows, index)
-        self._count(len(index))
+        self._count(int((index < count).sum()))  # further entries are chunks
         return outcome
 
     def _count(self, rows: int) -> None:
