@@ -1,9 +1,10 @@
-# Reads lines of text with a PaddleOCR recogniser. Unpack its inference model in output/ocr_rec/.
-model: output/ocr_rec
-input: data/photos.parquet
-output: output/ocr
-keep: [id]
+# Reads lines of text with a PaddleOCR recogniser, such as PP-OCRv4's.
+# Put its inference model in output/recogniser/, and its dictionary (ppocr_keys_v1.txt) in output/characters.txt.
+model: output/recogniser
+input: data/lines.parquet
+output: output/ocr/
 feed:
-  - {image: photo, resize: [48, 320], mean: 0.5, std: 0.5, channels: bgr}
+  - {image: line, resize: [48, 320], channels: bgr, mean: 0.5, std: 0.5}
 fetch:
-  characters: {apply: [argmax]}   # for each step, a place in the model's dictionary; 0 is the blank
+  text: {python: "steps:Spell", files: [output/characters.txt], args: {dictionary: output/characters.txt}}
+keep: [id]

@@ -1,6 +1,7 @@
 """Makes the inputs of the jobs in this folder, and trains the model of churn.yaml. Needs scikit-learn and skl2onnx."""
 
 import csv
+import io
 from pathlib import Path
 
 import demo
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import skl2onnx
+from PIL import Image, ImageDraw
 from skl2onnx.common.data_types import FloatTensorType, StringTensorType
 from sklearn import compose, datasets, impute, linear_model, pipeline, preprocessing
 
@@ -25,6 +27,16 @@ def write_photos() -> None:
     files = [Path(name) for name in datasets.load_sample_images().filenames]
     photos = {"id": [file.stem for file in files], "photo": [file.read_bytes() for file in files]}
     pq.write_table(pa.table(photos), HERE / "data/photos.parquet")
+
+
+def write_lines() -> None:
+    pictures = []
+    for text in ("Invoice 20417", "Total due 85.60"):
+        picture, png = Image.new("RGB", (320, 48), "white"), io.BytesIO()
+        ImageDraw.Draw(picture).text((6, 4), text, "black", font_size=34)
+        picture.save(png, "PNG")
+        pictures.append(png.getvalue())
+    pq.write_table(pa.table({"id": range(len(pictures)), "line": pictures}), HERE / "data/lines.parquet")
 
 
 def customers() -> tuple[np.ndarray, list[str]]:
@@ -53,5 +65,5 @@ def write_churn_model() -> None:
 
 
 if __name__ == "__main__":
-    for make in (demo.prepare, write_documents, write_photos, write_churn_model):
+    for make in (demo.prepare, write_documents, write_photos, write_lines, write_churn_model):
         make()

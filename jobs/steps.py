@@ -1,4 +1,7 @@
-"""The Python steps of detect.yaml and own_steps.yaml."""
+"""The Python steps of detect.yaml, ocr.yaml and own_steps.yaml."""
+
+from itertools import groupby
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -37,3 +40,15 @@ class Offer:
             for plan, at_risk in zip(plans, leaving, strict=True)
         ]
         return pa.array(offers, pa.string())
+
+
+class Spell:
+    """A recogniser gives a character for each slice of the line: repeats are merged, and blanks dropped."""
+
+    def __init__(self, dictionary: str) -> None:
+        self._characters = ["", *(Path(__file__).parent / dictionary).read_text("utf-8").splitlines(), " "]
+
+    def __call__(self, tensors: Tensors, batch: pa.RecordBatch) -> pa.Array:
+        (scores,) = tensors.values()
+        lines = ["".join(self._characters[place] for place, _ in groupby(line.argmax(axis=1))) for line in scores]
+        return pa.array(lines, pa.string())

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -14,7 +15,7 @@ from distinfer.job import feed, fetch, model, schema, settings, storage
 from distinfer.job.section import Section
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_demo(tmp_path):
@@ -29,6 +30,16 @@ def test_demo(tmp_path):
     shown = subprocess.run([tmp_path / "scripts/demo"], capture_output=True, text=True, check=True).stdout
     assert re.search(r"These boots kept my feet dry.*\n +Waterproof and comfortable shoes", shown)
     assert pq.read_table(tmp_path / "jobs/output/embeddings").shape == (30, 4)
+
+
+def test_readmes_commands(tmp_path):
+    (tmp_path / "jobs/data").mkdir(parents=True)
+    pq.write_table(pa.table({"review": ["Dry feet at last", "Too tight"]}), tmp_path / "jobs/data/reviews.parquet")
+    commands = re.findall(r"^distinfer (?:init|submit) .*", PAGES[0].read_text(), re.MULTILINE)
+    script = "\n".join([f'PATH="{Path(sys.executable).parent}:$PATH"', *commands])
+    shown = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, text=True)
+    assert re.search(r"row 2\n +review +Too tight", shown)
+    assert pq.read_table(next(tmp_path.glob("scored-*"))).column_names == ["review", "embedding", "_error"]
 
 
 def test_readme_shows_the_demos_job():

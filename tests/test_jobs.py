@@ -13,6 +13,7 @@ import pytest
 
 import distinfer
 from distinfer.models.hugging_face.export import missing_export_libraries
+from tests.paddle import writing
 from tests.support import models, task_models
 from tests.support.jobs import assert_close, matrix
 
@@ -99,6 +100,20 @@ def test_detect(run, is_real):
     assert found
     assert all(thing["score"] > 0.5 and 0 <= min(thing["box"]) < max(thing["box"]) <= 1 for thing in found)
     assert is_real or [thing["class"] for thing in found] == [1, 1]
+
+
+def test_ocr(run, folder):
+    """The model says "a", "a", blank, "a", space, "b" of any picture."""
+    steps = [
+        writing.op("pool2d", "x", "mean", pooling_type="avg", global_pooling=True, ksize=[1, 1]),
+        writing.op("reshape2", "mean", "flat", shape=[0, 1, 3]),
+        writing.op("matmul_v2", {"X": "flat", "Y": "nothing"}, "zeros"),
+        writing.op("elementwise_add", {"X": "zeros", "Y": "scores"}, "y", axis=-1),
+    ]
+    weights = {"nothing": np.zeros((3, 4), np.float32), "scores": np.eye(4, dtype=np.float32)[[1, 1, 0, 1, 3, 2]]}
+    writing.save(folder / "output/recogniser", steps, {"x": np.zeros((1, 3, 48, 320), np.float32)}, weights)
+    (folder / "output/characters.txt").write_text("a\nb\n")
+    assert run("ocr")["text"].to_pylist() == ["aa b"] * 2
 
 
 def test_top5(run):
