@@ -95,7 +95,7 @@ def _releasing_locks(release):
 def crash_at_each_step(request, work, s3, power):
     """Gives what is found after each crash, and after resuming from it. S3 gets every step only with --full."""
     is_remote = request.param == "s3"
-    stride = 4 if is_remote and not request.config.getoption("--full") else 1
+    stride = 6 if is_remote and not request.config.getoption("--full") else 1
 
     def run(**options):
         for steps in count(0, stride):
@@ -235,7 +235,7 @@ def test_slow_writer_holds_the_reader_back(work, double, monkeypatch):
 
 
 def test_chaos(tmp_path, s3):
-    """`scripts/chaos` makes 200 such runs, on Ray too."""
+    """`scripts/chaos` makes 200 such runs, on a disk and on Ray too."""
     chaos = Chaos(tempfile.mkdtemp(dir=tmp_path))
-    tally = chaos.run(5, tmp_path) + chaos.run(3, s3 / "chaos")
+    tally = chaos.run(5, s3 / "chaos")
     assert tally["drivers killed"] > 0

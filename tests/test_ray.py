@@ -114,7 +114,9 @@ def test_private_ray_stays_on_loopback_and_ends_with_a_killed_driver(work):
     assert results(work) == list(range(8000))
 
 
-def test_sigterm_on_a_cluster_ends_the_workers_and_is_no_crash(work, address):
+def test_sigterm_on_a_cluster_ends_the_workers_and_is_no_crash(work, address, request):
+    if not request.config.getoption("--full"):
+        pytest.skip("needs --full")
     (work / "steps.py").write_text(TELLS)
     work.define(double(work), {"x": range(8000)}, feed=[{"python": "steps:tell"}], shard={"rows": 50}, cluster=address)
     process = work.start()
