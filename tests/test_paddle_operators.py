@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import distinfer
+from distinfer.analysis.tensor_parallel.embeddings import find_tables
 from distinfer.models.locate import load_program
 from distinfer.models.paddle.operators import LOWERINGS
 from distinfer.program.rings import format_rings
@@ -61,6 +62,26 @@ NO_LONGER_IN_PADDLE = [
 def test_as_in_numpy(operation, expected):
     inputs = {"x": X, "image": IMAGE, "ids": np.array([[2], [0]]), "wide": np.ones((4, 6), np.float32)}
     assert_matches(lowered(operation, **inputs), expected, 1e-5)
+
+
+@pytest.mark.parametrize("window", ["(2,2,1)", "(2,3,1)", "(1,2,0)"])
+def test_empty_windows_outlast_optimisation(window):
+    case = recorded(2)[f"poolswithanemptywindow,{window}"]
+    outputs = distinfer.Predictor(case.program, case.params, device="cpu").run(case.arrays("in"))
+    for name, expected in case.arrays("out").items():
+        np.testing.assert_allclose(outputs[name], expected, 1e-5, 1e-6)
+
+
+def test_negative_id_fails(work):
+    lookup, table = op("lookup_table_v2", {"Ids": "ids", "W": "w"}, padding_idx=0), np.tile(X[:, 0], (4, 2))
+    model = writing.save(work / "model", [lookup], {"ids": np.array([0])}, {"w": table})
+    assert len(find_tables(load_program(model), 2)[0]) == 1  # it can still be shared among ranks
+    predictor = distinfer.Predictor(model, device="cpu")
+    assert_matches(predictor.run({"ids": [0, 3]})["y"], table[[0, 3]] * [[0], [1]])
+    with pytest.raises(distinfer.JobFailed, match="out of data bounds"):
+        predictor.run({"ids": [-1]})
+    with pytest.raises(distinfer.errors.DistinferError, match="out of data bounds"):
+        work.score(model, {"ids": [1, -1, 2]})
 
 
 def test_all_unsupported_operators_are_named_at_once():

@@ -1,5 +1,7 @@
 """Cases written with Paddle's own functions, which both releases export."""
 
+import functools
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
@@ -143,6 +145,14 @@ case("unfold", [IMAGE], F.unfold, kernel_sizes=[[3, 2]], strides=[1, 2], padding
 WINDOWS = {"kernel_size": [3], "stride": [2], "padding": [0, 1, [1, 0, 0, 1]], "ceil_mode": BOTH}
 case("max_pool2d", [IMAGE], F.max_pool2d, **WINDOWS)
 case("avg_pool2d", [IMAGE], F.avg_pool2d, **WINDOWS, exclusive=BOTH)
+# Rounding up adds a window behind the input.
+for window in ((2, 2, 1), (2, 3, 1), (1, 2, 0)):
+    pools = [F.max_pool2d, *(functools.partial(F.avg_pool2d, exclusive=own) for own in BOTH)]
+    case(
+        f"pools with an empty window,{window}",
+        [IMAGE, FIXED_IMAGE],
+        lambda *images, w=window, pools=pools: [pool(x, *w, ceil_mode=True) for x in images for pool in pools],
+    )
 case("max_pool2d NHWC", [IMAGE], channels_last(F.max_pool2d), kernel_size=[2])
 case("max_pool3d", [VOLUME], F.max_pool3d, kernel_size=[2], stride=[2], ceil_mode=BOTH)
 case("avg_pool3d", [VOLUME], F.avg_pool3d, kernel_size=[3], stride=[2], padding=[1], exclusive=BOTH)

@@ -13,7 +13,7 @@ from distinfer.program.graph import Program
 
 EMBEDDING = "embedding"
 _FEWEST_COLUMNS = 8  # below this, the map from ids to rows takes much of what is saved
-_SELECTS = ("Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather")
+_SELECTS = ("Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather", "Where", "Less")
 
 
 def find_tables(program: Program, ranks: int) -> tuple[dict[ir.Value, list[ir.Node]], list[tuple[str, str]]]:

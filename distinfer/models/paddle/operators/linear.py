@@ -80,7 +80,10 @@ _SERVED_TABLES = (
 def lookup(g: Writer, op: Op) -> Value:
     ids, table, padding = op.input("Ids"), op.input("W"), op.integer("padding_idx", -1)
     ids = g.squeeze(ids, -1) if op.type == "lookup_table" else ids
-    found, weights = g("Gather", table, ids), g.known(table)
-    if padding == -1 or (weights is not None and not weights[padding].any()):
+    rows = g("Where", g("Equal", ids, padding), 0, ids) if padding < -1 else ids
+    # ONNX counts a negative id from the table's end. Moved beyond that end, it fails as it does in Paddle.
+    rows = g("Where", g("Less", rows, 0), g.cast(g.size(table, 0), g.dtype(ids)), rows)
+    found, weights = g("Gather", table, rows), g.known(table)
+    if padding == -1 or (padding >= 0 and weights is not None and not weights[padding].any()):
         return found
     return g("Where", g.unsqueeze(g("Equal", ids, padding), -1), 0, found)

@@ -1,5 +1,6 @@
 """Pooling over windows of a fixed or an adaptive size."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ def pool(g: Writer, op: Op) -> Value:
         raise Unusable("its window and strides must be positive")
     elif adaptive:
         result = _adaptive(g, x, kernel, is_max)
+    elif settings["ceil_mode"] and _may_start_behind(g, x, kernel, strides, settings):
+        result = _with_empty_windows(g, x, kernel, strides, settings["pads"], is_max, counts_padding)
     elif counts_padding and not is_max and settings.get("pads", [])[: len(kernel)] * 2 != settings.get("pads"):
         result = _unevenly_padded_average(g, x, kernel, strides, settings)
     elif is_max:
@@ -33,6 +36,41 @@ def pool(g: Writer, op: Op) -> Value:
             "AveragePool", x, kernel_shape=kernel, strides=strides, count_include_pad=int(counts_padding), **settings
         )
     return g.channels_back(result, op.channels_last())
+
+
+def _may_start_behind(g: Writer, x: Value, kernel: list[int], strides: list[int], settings: dict[str, Any]) -> bool:
+    """Whether rounding up can add a window that holds none of the input. Paddle keeps it, and ONNX drops it."""
+    if "pads" not in settings:
+        if any(stride > width for width, stride in zip(kernel, strides, strict=True)):
+            raise Unusable("ceil_mode with SAME padding and strides beyond the window needs fixed sizes")
+        return False
+    pads = settings["pads"]
+    for size, width, stride, before, after in zip(
+        g.sizes(x)[2:], kernel, strides, pads, pads[len(kernel) :], strict=False
+    ):
+        beyond = after + stride - 1 - width  # the latest start, counted from the input's end
+        if beyond >= ((size + before + beyond) % stride if isinstance(size, int) else 0):
+            return True
+    return False
+
+
+def _with_empty_windows(
+    g: Writer, x: Value, kernel: list[int], strides: list[int], pads: list[int], is_max: bool, counts_padding: bool
+) -> Value:
+    """As in Paddle, an empty window's maximum is the lowest float, and its average is 0 over its count."""
+    before, after = np.split(np.array(pads), 2)
+    filler = g.constant(np.finfo(g.dtype(x).numpy()).min if is_max else 0, g.dtype(x))
+    padded = g("Pad", x, np.array([0, 0, *before, 0, 0, *(after + strides - 1)]), filler)
+    # VALID keeps ONNX Runtime from folding the padding back into a pool that cannot take that much.
+    result = g("MaxPool" if is_max else "AveragePool", padded, kernel_shape=kernel, strides=strides, auto_pad="VALID")
+    if is_max:
+        return result
+    counts = g.constant(1)
+    for axis, (width, stride, front) in enumerate(zip(kernel, strides, before.tolist(), strict=True), 2):
+        starts, margin = g.affine(g.arange(g.size(result, axis)), stride, -front), front * counts_padding
+        ends = g("Min", g("Add", starts, width), g("Add", g.size(x, axis), margin))
+        counts = g("Mul", g.unsqueeze(counts, -1), g("Sub", ends, g("Max", starts, -margin)))
+    return g.shaped(g("Div", g.affine(result, math.prod(kernel)), g.cast(counts, g.dtype(x))), g.sizes(result))
 
 
 def _unevenly_padded_average(
