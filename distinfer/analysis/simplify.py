@@ -1,5 +1,7 @@
 """Removes work that does not depend on the rows, or that no fetch needs."""
 
+import logging
+
 import onnx_ir as ir
 from onnx_ir.passes import common
 
@@ -18,6 +20,7 @@ def simplify(program: Program) -> int:
     if any(all(value.const_value is not None for value in reads(node)) for node in program.graph):
         from onnxscript import optimizer  # slow to import, and most small models have nothing to fold
 
+        logging.getLogger("onnxscript.optimizer").setLevel(logging.ERROR)  # it warns of each node that it leaves
         optimizer.fold_constants_ir(program, should_fold=_may_fold)
     ir.passes.Sequential(
         common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import tempfile
@@ -71,6 +72,8 @@ def _open(graph: Path, setup: Setup, side_by_side: bool = False, profile: Path |
             options.register_custom_ops_library(library)
         providers = [*named.items(), *[(_CPU, dict[str, str]())] * (_CPU not in named)]
         session = onnxruntime.InferenceSession(graph, options, providers, disabled_optimizers=set(wishes.disable))
+    except status.NoSuchFile:
+        raise Refused(f"{graph} has left the cache; open the model again") from None
     except _LOAD_ERRORS as error:
         cause = _cause(error).replace(f"Load model from {graph} failed:", "")
         raise Refused(f"ONNX Runtime cannot load the graph: {cause}", ("model",)) from None
@@ -87,7 +90,7 @@ class Session(Loaded):
         started, self._graph, self._setup = time.perf_counter(), graph, setup
         self.side_by_side = setup.options.branches is True and setup.level > 0
         self._session = _open(graph, setup, self.side_by_side)
-        self._inputs = [value.name for value in self._session.get_inputs()]
+        self.inputs = [value.name for value in self._session.get_inputs()]
         self._outputs = [value.name for value in self._session.get_outputs()]
         self._until_race = _RACE_AFTER * (time.perf_counter() - started) if may_race else math.inf
 
@@ -96,21 +99,21 @@ class Session(Loaded):
 
     def run(self, inputs: Sequence[Any], session: Any = None) -> list[Any]:
         try:
-            return (session or self._session).run(self._outputs, dict(zip(self._inputs, inputs, strict=True)))  # type: ignore[no-any-return]
+            return (session or self._session).run(self._outputs, dict(zip(self.inputs, inputs, strict=True)))  # type: ignore[no-any-return]
         except _RUN_ERRORS as error:
             if any(sign in str(error) for sign in _OUT_OF_MEMORY):
                 raise MemoryError(_cause(error)) from None
             raise RowFault(f"the model failed: {_cause(error)}") from None
 
     def run_named(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        return dict(zip(self._outputs, self.run([inputs[name] for name in self._inputs]), strict=True))
+        return dict(zip(self._outputs, self.run([inputs[name] for name in self.inputs]), strict=True))
 
     def _run_until_race(self, inputs: Sequence[Any]) -> list[Any]:
         """Once it has been in use for long, it tries whether independent branches are faster side by side."""
         started = time.perf_counter()
         outputs = self.run(inputs)
         self._until_race -= time.perf_counter() - started
-        if self._until_race < 0:
+        if self._until_race < 0 and self._graph.exists():
             self._until_race, rival = math.inf, _open(self._graph, self._setup, side_by_side=True)
             pairs = [(self._seconds(inputs, None), self._seconds(inputs, rival)) for _ in range(_RACE_RUNS)]
             if min(own for own, _ in pairs) > _RACE_GAIN * min(other for _, other in pairs):
@@ -141,8 +144,35 @@ class Session(Loaded):
 
 
 class _WithOperators(Loaded):
-    def __init__(self, run: Callable[[dict[str, Any]], dict[str, Any]], partition: Partition) -> None:
-        self._run, self._partition = run, partition
+    def __init__(self, backend: OnnxRuntime, graph: Path, setup: Setup, partition: Partition) -> None:
+        import onnx_ir as ir
+
+        self._backend, self._setup, self._partition = backend, setup, partition
+        self._load = functools.partial(ir.load, graph)
+        self._run = backend.opened(self._load(), setup)
+
+    def time_operators(self, arrays: Sequence[Any], stream: Stream | None) -> list[OperatorTime]:
+        from distinfer.backends.custom import Pieces
+        from distinfer.program.graph import save
+
+        times: list[OperatorTime] = []
+
+        def call(name: str, /, *operands: Any, **attributes: Any) -> Any:
+            started = time.perf_counter()
+            results = self._backend.operators[name](*operands, **attributes)
+            times.append(OperatorTime(name, name.rpartition(".")[2], time.perf_counter() - started))
+            return results
+
+        def run(piece: ir.Model, values: dict[str, Any]) -> dict[str, Any]:
+            with self._backend.cache.scratch() as folder:
+                session = Session(save(piece, folder), self._setup)
+                times.extend(session.time_operators([values[name] for name in session.inputs], None))
+                return session.run_named(values)
+
+        timed = {name: functools.partial(call, name) for name in self._backend.operators}
+        pieces = Pieces(self._load(), timed, lambda piece: functools.partial(run, piece))
+        pieces(dict(zip(self._partition.inputs, arrays, strict=True)))
+        return times
 
     def open(self, stream: Stream | None) -> Kernel:
         return lambda arrays: list(self._run(dict(zip(self._partition.inputs, arrays, strict=True))).values())
@@ -157,7 +187,7 @@ class OnnxRuntime:
     needs_shapes = False
 
     def __init__(self, cache: Cache, setup: Setup, operators: Operators | None = None) -> None:
-        self._cache, self._setup, self._operators = cache, setup, operators or {}
+        self.cache, self._setup, self.operators = cache, setup, operators or {}
         self.name = "providers" if setup.uses_providers else LAST_RESORT
         known = onnxruntime.get_available_providers()
         for name in setup.options.providers if setup.uses_providers else ():
@@ -182,23 +212,21 @@ class OnnxRuntime:
         return {}
 
     def load(self, partition: Partition) -> Loaded:
-        graph, setup = self._cache.require(partition.form) / GRAPH_FILE, self._setup
-        if any(name.rpartition(".")[2] in partition.operators for name in self._operators):
-            import onnx_ir as ir
-
-            return _WithOperators(self._opened(ir.load(graph), setup), partition)
+        graph, setup = self.cache.require(partition.form) / GRAPH_FILE, self._setup
+        if any(name.rpartition(".")[2] in partition.operators for name in self.operators):
+            return _WithOperators(self, graph, setup, partition)
         is_open = setup.options.branches is None and setup.has_cores_to_spare and not setup.uses_providers
         return Session(graph, setup, is_open and setup.level > 0 and partition.weight_bytes <= _LARGEST_RACED)
 
     def evaluate(self, program: ir.Model) -> Callable[[dict[str, Any]], dict[str, Any]]:
         """The program as it stands, with none of ONNX Runtime's own rewriting."""
-        return self._opened(program, replace(self._setup, level=0))
+        return self.opened(program, replace(self._setup, level=0))
 
-    def _opened(self, program: ir.Model, setup: Setup) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    def opened(self, program: ir.Model, setup: Setup) -> Callable[[dict[str, Any]], dict[str, Any]]:
         from distinfer.backends.custom import Pieces, is_custom
         from distinfer.program.graph import save
 
-        if any(is_custom(node, self._operators) for node in program.graph):
-            return Pieces(program, self._operators, lambda piece: self._opened(piece, setup))
-        with self._cache.scratch() as folder:
+        if any(is_custom(node, self.operators) for node in program.graph):
+            return Pieces(program, self.operators, lambda piece: self.opened(piece, setup))
+        with self.cache.scratch() as folder:
             return Session(save(program, folder), setup).run_named

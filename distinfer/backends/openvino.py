@@ -91,7 +91,11 @@ class _Compiled(Loaded):
         self.model = _core().compile_model(_core().read_model(graph), "CPU", settings)
 
     def shrink(self) -> None:
-        self.model.release_memory()
+        try:
+            self.model.release_memory()
+        except RuntimeError as error:
+            if "busy" not in str(error):  # else another lane is using that memory
+                raise
 
     def time_operators(self, arrays: Sequence[Any], stream: Stream | None) -> list[OperatorTime]:
         request = _Compiled(self._graph, self._settings | {"PERF_COUNT": True}).model.create_infer_request()

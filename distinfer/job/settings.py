@@ -47,18 +47,20 @@ class TensorRT(Section):
     inspect: bool = False
 
 
+def _with_options(given: Any) -> Any:
+    providers: dict[Any, Any] = {}
+    for entry in given if isinstance(given, list | tuple) else [given]:
+        if not isinstance(entry, str | dict):
+            raise problem("expected a provider's name, or a mapping from it to its options")
+        providers |= entry if isinstance(entry, dict) else {entry: {}}
+    return providers
+
+
 class OnnxRuntimeOptions(Section):
-    providers: Annotated[
-        dict[str, dict[str, str]],
-        BeforeValidator(lambda given: given if isinstance(given, dict) else {name: {} for name in _listed(given)}),
-    ] = Field(default_factory=dict)
+    providers: Annotated[dict[str, dict[str, str]], BeforeValidator(_with_options)] = Field(default_factory=dict)
     libraries: Annotated[tuple[Location, ...], AsList] = ()
     disable: Names = ()
     branches: bool | None = None
-
-
-def _listed(given: Any) -> Any:
-    return given if isinstance(given, list | tuple) else [given]
 
 
 class Passes(Section):
