@@ -1,7 +1,7 @@
 """The ranges of shapes that tensors take over the batches that will come."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import mode
 from typing import Any
@@ -37,13 +37,20 @@ class Workload:
     largest: Example
 
 
+def require_fitting(ranges: Profile, axes: Mapping[str, int | None]) -> None:
+    """`axes` has the count of each input's axes, where that is known."""
+    if ranges.keys().isdisjoint(axes):
+        raise Refused(f"no input of the model has a range; {suggest(next(iter(ranges)), axes)}", ("shapes",))
+    for name in ranges.keys() & axes.keys():
+        if axes[name] not in (None, given := len(ranges[name].shape.low)):
+            is_packed = f"{name}.lod" in ranges.keys() - axes.keys()
+            advice = "; these ranges are of packed sequences, and a job pads them, so leave 'shapes' out" * is_packed
+            raise Refused(f"'{name}' has {axes[name]} axes, not {given}{advice}", ("shapes", name))
+
+
 def envelope_of(ranges: Profile, batch: Arrays) -> Envelope:
     """From ranges that the user gives, and values that the model is known to take. Inner ranges follow from these."""
-    if ranges.keys().isdisjoint(batch):
-        raise Refused(f"no input of the model has a range; {suggest(next(iter(ranges)), batch)}", ("shapes",))
-    for name in ranges.keys() & batch.keys():
-        if len(ranges[name].shape.low) != batch[name].ndim:
-            raise Refused(f"'{name}' has {batch[name].ndim} axes, not {len(ranges[name].shape.low)}", ("shapes", name))
+    require_fitting(ranges, {name: array.ndim for name, array in batch.items()})
 
     def corner(pick: str) -> Batch:
         shapes = {name: getattr(ranges[name].shape, pick) for name in ranges.keys() & batch.keys()}

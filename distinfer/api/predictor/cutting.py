@@ -1,6 +1,6 @@
 """The part of a program between some tensors and some others."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -10,14 +10,18 @@ from distinfer.errors import Refused, listing, suggest
 from distinfer.program.graph import Program, name_of, values_by_name
 
 
+def require_known(names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise Refused(f"the model has no tensor '{name}'; {suggest(str(name), known)}")
+
+
 def cut(program: Program, given: Sequence[str], wanted: Sequence[str]) -> Program:
     """Its inputs are those of `given` that it needs."""
     part = program.clone()
     widen(part)
     graph, values = part.graph, values_by_name(part)
-    for name in (*given, *wanted):
-        if name not in values:
-            raise Refused(f"the model has no tensor '{name}'; {suggest(name, values)}")
+    require_known((*given, *wanted), values)
     for value in (values[name] for name in given if not values[name].is_graph_input()):
         if value.dtype is None:
             raise Refused(f"the type of '{value.name}' is not known, so it cannot be an input")

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 import distinfer
 from distinfer.api.predictor.building import Outcome
 from distinfer.cache import Cache
-from distinfer.errors import Refused
+from distinfer.errors import Refused, one_line
 from distinfer.program.graph import Program, save
 from distinfer.program.plan import GRAPH_FILE
 
@@ -43,13 +43,23 @@ class Saved:
         """Puts its entries in the cache. Another release or kind of machine analyses the source again."""
         if (self.index.release, self.index.machine) != (distinfer.__version__, machine):
             return None
-        for entry in (self.folder / _ENTRIES).iterdir():
-            if cache.get(entry.name) is None:
+        try:
+            outcome = _Holder.model_validate({"outcome": self.index.outcome}).outcome
+        except ValidationError:
+            raise _damaged(self.folder / _INDEX) from None
+        stored = [entry.name for entry in (self.folder / _ENTRIES).glob("[!.]*") if entry.is_dir()]
+        for key in stored:
+            if cache.get(key) is None:
                 with cache.scratch() as scratch:
-                    shutil.copytree(entry, scratch / entry.name).rename(cache.root / entry.name)
-                if cache.get(entry.name) is None:
-                    raise Refused(f"{entry} is damaged; save the predictor again")
-        return _Holder.model_validate({"outcome": self.index.outcome}).outcome
+                    shutil.copytree(self.folder / _ENTRIES / key, scratch / key).rename(cache.root / key)
+        for key in (*stored, *outcome.entries):
+            if cache.get(key) is None:
+                raise _damaged(self.folder / _ENTRIES / key)
+        return outcome
+
+
+def _damaged(path: Path) -> Refused:
+    return Refused(f"{path} is {'damaged' if path.exists() else 'missing'}; save the predictor again")
 
 
 class _Holder(BaseModel, ser_json_inf_nan="constants"):
@@ -62,7 +72,7 @@ def find_saved(model: Any) -> Saved | None:
     try:
         index = _Index.model_validate_json(path.read_bytes())
     except ValidationError:
-        raise Refused(f"{path} is damaged; save the predictor again") from None
+        raise _damaged(path) from None
     if index.format != FORMAT:
         raise Refused(f"{path} has format {index.format}; upgrade distinfer to open it")
     return Saved(index, path.parent)
@@ -73,10 +83,13 @@ def save_to(
 ) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise Refused(f"{folder} is not an empty folder")
-    (folder / _SOURCE).mkdir(parents=True)
-    save(program, folder / _SOURCE)
-    for key in dict.fromkeys(entries):
-        shutil.copytree(cache.require(key), folder / _ENTRIES / key)
     plain = _Holder(outcome=outcome).model_dump(mode="json")
     index = _Index(format=FORMAT, release=distinfer.__version__, **plain, **facts)
-    (folder / _INDEX).write_text(index.model_dump_json(indent=1), "utf-8")  # last, so that it vouches for the rest
+    try:
+        (folder / _SOURCE).mkdir(parents=True)
+        save(program, folder / _SOURCE)
+        for key in dict.fromkeys(entries):
+            shutil.copytree(cache.require(key), folder / _ENTRIES / key)
+        (folder / _INDEX).write_text(index.model_dump_json(indent=1), "utf-8")  # last, so that it vouches for the rest
+    except OSError as error:
+        raise Refused(f"cannot write {folder}: {error.strerror or one_line(error)}") from None
