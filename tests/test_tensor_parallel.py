@@ -8,6 +8,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from distinfer.analysis.simplify import simplify
 from distinfer.analysis.tensor_parallel.shard import shard
+from distinfer.backends.base import Setup
 from distinfer.backends.onnxruntime import OnnxRuntime
 from distinfer.cache import Cache
 from distinfer.errors import Refused
@@ -50,7 +51,7 @@ def sharded(program, ranks, probed=VARIED):
         observed = program.clone()
         by_name = values_by_name(observed)
         observed.graph.outputs[:] = [by_name[value.name] for value in values]
-        run = OnnxRuntime(Cache(), 1).evaluate(observed)
+        run = OnnxRuntime(Cache(), Setup()).evaluate(observed)
         return [run(batch_for(program, *sizes)) for sizes in probed]
 
     return shard(program, ranks, probe)
