@@ -175,7 +175,7 @@ def test_file_that_cannot_be_read_is_never_skipped(work, double, name, content, 
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("input=nowhere", "nowhere does not exist"),
+        ("input=nowhere", "nowhere does not exist; set 'input' to"),
         ("input=in/*.pq", "matches no file"),
         ("output=in/out", "one inside the other"),
     ],
@@ -313,3 +313,78 @@ def test_image_cells_on_a_disk(tmp_path):
     for cell, reason in (reasons | {"s3://bucket/a.jpg": "'input.buckets' does not list"}).items():
         with pytest.raises(RowFault, match=reason):
             image_bytes(cell, str(tmp_path), Stores())
+
+
+def fill(folder, files):
+    for name, content in files.items():
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content) if isinstance(content, bytes) else pq.write_table(pa.table(content), path)
+    return folder
+
+
+@pytest.mark.parametrize("pattern", ["", "*"])
+def test_underscore_hides_no_photo_and_no_table_without_a_note(tmp_path, pattern):
+    names = ("DSC1.JPG", "_DSC2.JPG", "_labels.csv", "_SUCCESS", "._DSC1.JPG", "_thumbs/a.jpg")
+    found = inputs.dataset(fill(tmp_path, dict.fromkeys(names, b"x\n1\n")) / pattern)
+    assert [os.path.basename(file.stamp.path) for file in found.files] == ["DSC1.JPG", "_DSC2.JPG"]
+    assert found.notes == ["names that start with '_' are read only if 'input' lists each: '_labels.csv'"]
+    assert inputs.dataset(tmp_path / "_labels.csv").rows == 1
+
+
+@pytest.mark.parametrize("log", ["_delta_log/0.json", ".hoodie/hoodie.properties", "metadata/v1.metadata.json"])
+def test_table_that_keeps_old_versions_is_refused(tmp_path, log):
+    fill(tmp_path / "table", {"day=1/old.parquet": {"x": [1]}, "day=1/new.parquet": {"x": [1]}, log: b"{}"})
+    with pytest.raises(distinfer.Refused, match="table, whose files may hold replaced and deleted rows"):
+        inputs.dataset(tmp_path)
+    assert inputs.dataset(tmp_path, format="parquet").rows == 2
+
+
+def test_file_beside_its_packed_copy_is_refused(tmp_path):
+    fill(tmp_path, {"a.csv": b"x\n1\n", "a.csv.gz": pa.compress(b"x\n1\n", "gzip", asbytes=True)})
+    with pytest.raises(distinfer.Refused, match="may be a copy"):
+        inputs.dataset(tmp_path)
+    assert inputs.dataset(tmp_path, format="csv").rows == 2
+
+
+def test_damaged_parquet_page_is_not_read_as_other_values(tmp_path):
+    plain = {"compression": "none", "use_dictionary": False}
+    pq.write_table(pa.table({"x": range(1000)}), path := tmp_path / "a.parquet", write_page_checksum=True, **plain)
+    content = bytearray(path.read_bytes())
+    content[4000] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(distinfer.JobFailed, match=r"a\.parquet.*checksum"):
+        inputs.read(path)
+
+
+def test_key_of_a_folder_that_other_files_hold_as_a_column(tmp_path):
+    fill(tmp_path, {"a.parquet": {"x": [1], "day": [None]}, "day=x/a.parquet": {"x": [2]}})
+    assert inputs.read(tmp_path)["day"].to_pylist() == [None, "x"]
+    fill(tmp_path, {"a.parquet": {"x": [1], "day": [5]}})
+    with pytest.raises(distinfer.Refused, match=r"'day' is int64 in .*, but 'x' in the folder of"):
+        inputs.read(tmp_path)
+
+
+def test_null_column_takes_a_type_that_null_has_no_cast_to(tmp_path):
+    fill(tmp_path, {"a.parquet": {"x": [None]}, "b.parquet": {"x": pa.array([[1]], pa.list_view(pa.int8()))}})
+    assert inputs.read(tmp_path)["x"].to_pylist() == [None, [1]]
+
+
+def test_timestamp_beyond_the_common_unit_names_its_column(tmp_path):
+    fill(tmp_path, {f"{unit}.parquet": {"until": pa.array([2**47], pa.timestamp(unit))} for unit in ("ms", "ns")})
+    with pytest.raises(distinfer.JobFailed, match=r"ms\.parquet: its column 'until'"):
+        inputs.read(tmp_path)
+
+
+def test_json_output_of_a_struct_that_a_file_lacks(work, double):
+    point = pa.array([{"a": 1}], pa.struct([pa.field("a", pa.int8(), nullable=False)]))
+    fill(work.input, {"a.parquet": {"x": [1], "point": point}, "b.parquet": {"x": [2]}})
+    work.define(double, output={"path": "out", "format": "jsonl"}).submit()
+    assert '"point":null' in work.parts()[0].read_text()
+
+
+def test_reason_that_is_not_unicode_fails_only_its_row(work, double):
+    step = "def step(batch):\n    if 1 in (x := batch['x'].to_numpy()):\n        raise ValueError('caf\\udce9')\n"
+    (work / "steps.py").write_text(step + "    return {'x': x}\n")
+    result = work.score(double, {"x": [0, 1, 2]}, feed=[{"python": "steps:step"}], max_failed=1)
+    assert result["y"].to_pylist() == [0, None, 4]
+    assert result["_error"][1].as_py().endswith(r"caf\udce9")

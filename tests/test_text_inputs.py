@@ -243,3 +243,61 @@ def test_no_format_loads_pandas(work, double):
     (work.input / "a.jsonl").write_text('{"x": 3}')
     program = f"import sys, distinfer; print(distinfer.submit({str(work.file)!r}).rows, 'pandas' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "4 False\n"
+
+
+def test_stray_quotes_in_a_tsv_swallow_no_rows(save):
+    path = save("a.tsv", 'id\ttext\n0\tfine\n1\t"open\n2\tbetween\n3\tof 5"\n')
+    with pytest.raises(distinfer.Refused, match=r"opens in '1 \"open' spans lines .* input\.quote=none"):
+        inputs.read(path)
+    assert inputs.read(path, quote="none")["id"].to_pylist() == [0, 1, 2, 3]
+    assert inputs.read(path, quote='"')["id"].to_pylist() == [0, 1]
+    sound = save("b.tsv", 'id\ttext\n1\t"two\nlines"\n2\t"if x:\n\treturn"\n3\t"a\nb\tc"\n')
+    assert inputs.read(sound)["id"].to_pylist() == [1, 2, 3]
+
+
+def test_point_that_may_group_thousands_is_refused_far_down(save, small_blocks):
+    rows = "id;x\n" + "1;20\n" * 100 + "2;1.200\n"
+    with pytest.raises(distinfer.Refused, match=r"'1\.200' may be a fraction or thousands"):
+        inputs.read(save("a.csv", rows))
+    assert inputs.read(save("a.csv", rows), decimal=",", thousands=".")["x"][-1].as_py() == 1200
+    assert inputs.read(save("a.csv", rows + "1;20\n" * 100 + "3;0.5\n"))["x"][100].as_py() == 1.2
+
+
+@pytest.mark.parametrize(
+    ("cell", "kind", "options", "expected"),
+    [
+        ("1.5", "float64", {"decimal": ",", "thousands": "."}, None),
+        ("1,50", "int64", {"thousands": ","}, None),
+        ("0,500", "float64", {"thousands": ","}, None),
+        ("1.200", "float64", {"decimal": ","}, None),
+        ("0xFF", "int8", {}, None),
+        ("1e300", "float32", {}, None),
+        ("-inf", "float32", {}, float("-inf")),
+        ("1.234.567,5", "float64", {"decimal": ",", "thousands": "."}, 1234567.5),
+        ("12,34,567", "int64", {"thousands": ","}, 1234567),
+        (" 1 200 ", "int64", {"thousands": " "}, 1200),
+        ("1\xa0200", "int64", {"thousands": "\xa0"}, 1200),
+    ],
+)
+def test_stated_type_changes_no_value(save, cell, kind, options, expected):
+    path = save("a.csv", f"id|x\n1|7\n2|\n3|{cell}\n")
+    if expected is None:
+        with pytest.raises(distinfer.Refused, match=f"line 4: '{cell}' in the column 'x' is no {kind}"):
+            inputs.read(path, types={"x": kind}, **options)
+    else:
+        assert inputs.read(path, types={"x": kind}, **options)["x"].to_pylist() == [7, None, expected]
+
+
+def test_every_stream_of_an_xz_file_is_read_or_refused(save):
+    first, second = lzma.compress(b"x\n1\n"), lzma.compress(b"2\n")
+    assert inputs.read(save("a.csv.xz", first + bytes(4) + second + bytes(8)))["x"].to_pylist() == [1, 2]
+    for damaged in (b"?" + second[1:], second[:-8]):
+        with pytest.raises(distinfer.Refused, match="cannot read"):
+            inputs.read(save("a.csv.xz", first + damaged))
+
+
+def test_json_number_never_overflows_its_stated_type(save):
+    lines, types = '{"x": 1.5}\n{"x": Infinity}\n{}\n', {"x": "float32"}
+    assert inputs.read(save("a.jsonl", lines), types=types)["x"].to_pylist() == [1.5, float("inf"), None]
+    with pytest.raises(distinfer.Refused, match=r"'x' is no float32: 1e\+300 is too large"):
+        inputs.read(save("a.jsonl", lines + '{"x": 1e300}\n'), types=types)

@@ -81,10 +81,10 @@ class RowDecoder:
                 raise JobFailed(
                     f"its type differs between rows ({one_line(error)}); {advice}", ("fetch", name)
                 ) from None
+        # A reason may quote a file's name that is not UTF-8.
+        reasons = {row: reason.encode(errors="backslashreplace") for row, reason in rows.errors.items()}
         errors = (
-            pa.array(map(rows.errors.get, range(rows.count)), pa.string())
-            if rows.errors
-            else pa.nulls(rows.count, pa.string())
+            pa.array(map(reasons.get, range(rows.count)), pa.string()) if reasons else pa.nulls(rows.count, pa.string())
         )
         return pa.table([*columns, errors], schema=schema or pa.schema([*fields, (ERROR_COLUMN, pa.string())]))
 

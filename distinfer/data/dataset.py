@@ -21,7 +21,7 @@ from distinfer.data.formats.text_types import settled
 from distinfer.data.input_file import InputFile
 from distinfer.data.listing import Found, find_files
 from distinfer.data.storage import Stores
-from distinfer.errors import Refused, byte_size, listing, one_line, suggest
+from distinfer.errors import Refused, byte_size, one_line, suggest
 from distinfer.job.storage import Input
 
 __all__ = ["Dataset", "InputFile"]
@@ -40,7 +40,8 @@ class Dataset:
         self._schemas: dict[tuple[pa.Schema, bool], str] = {}
         self._oversized: dict[str, str] = {}
         self._why_text: dict[str, str] = {}
-        found, skipped = find_files(source, self._stores, Stores.path_of(output))
+        self._lone_keys: dict[tuple[str, str], str] = {}  # each key and value, with a file that lacks that column
+        found, left_out = find_files(source, self._stores, Stores.path_of(output))
         notes, latest, keys_in = list[str](), None, functools.cache(_keys)
         for file, contents in zip(found, self._inspected(found), strict=True):
             stamp, path = contents.stamp, contents.stamp.path
@@ -53,6 +54,9 @@ class Dataset:
             if (file.format, contents.schema) != latest:  # hashing a schema is slow, and neighbours mostly agree
                 self._schemas.setdefault((contents.schema.remove_metadata(), FORMATS[file.format].is_text), path)
                 latest = (file.format, contents.schema)
+            for key, value in keys.items():
+                if value is not None and not contents.schema.get_all_field_indices(key):
+                    self._lone_keys.setdefault((key, value), path)
             for name, size in contents.oversized.items():
                 self._oversized.setdefault(name, f"'{name}' in {path}, with {byte_size(size)} a row,")
             for name in contents.why_text.keys() - self._why_text.keys():
@@ -61,8 +65,7 @@ class Dataset:
         self.notes = notes[:_MOST_NOTES]
         if len(notes) > _MOST_NOTES:
             self.notes.append(f"and {len(notes) - _MOST_NOTES:,} more such notes on input files")
-        if skipped:
-            self.notes.append(f"not read as rows, which 'input.format' can change: {listing(skipped, 3)}")
+        self.notes += left_out
         self._key_types = _key_types(self.files, source.types)
         names = (name for schema, _ in self._schemas for name in schema.names)
         self.columns = list(dict.fromkeys([*names, *self._key_types]))
@@ -127,8 +130,15 @@ class Dataset:
                 raise Refused(f"the column '{name}' is {found.type} in {found_in}, but {own.type} in {path}", _AT)
             if found is None or kind != found.type:
                 found, found_in = own.with_type(kind), path
-        if found is None:
+        lone = {value: path for (key, value), path in self._lone_keys.items() if key == name}
+        if found is None or (lone and pa.types.is_null(found.type)):
             return pa.field(name, self._key_types[name])
+        for value, path in lone.items():
+            try:
+                one_value(value).cast(found.type)
+            except pa.ArrowException:
+                cause = f"is {found.type} in {found_in}, but '{value}' in the folder of {path}"
+                raise Refused(f"the column '{name}' {cause}{self.type_advice(name)}", _AT) from None
         if name in self._int96_columns and self._needs_microseconds:
             found = found.with_type(map_type(found.type, _in_microseconds, pa.list_))
         return found.with_nullable(True)

@@ -161,13 +161,17 @@ class Reader:
             return batch
         present, columns = set(batch.schema.names), []
         for field in self._schema:
-            if field.name in present:
+            if field.name in present and not pa.types.is_null(batch.schema.field(field.name).type):
                 column = batch.column(field.name)
-            elif (key := file.keys.get(field.name)) is not None:
+            elif field.name not in present and (key := file.keys.get(field.name)) is not None:
                 column = pa.repeat(one_value(key).cast(field.type)[0], batch.num_rows)
             else:
                 column = pa.nulls(batch.num_rows, field.type)
-            columns.append(column if column.type == field.type else column.cast(field.type))
+            try:
+                columns.append(column if column.type == field.type else column.cast(field.type))
+            except pa.ArrowException as error:
+                cause = f"its column '{field.name}' does not fit {field.type}, which other files need"
+                raise Unreadable(f"{cause}: {error}") from None
         return pa.RecordBatch.from_arrays(columns, schema=self._schema) if columns else batch.select([])
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -49,6 +49,34 @@ def inferred(columns: Sequence[pa.Array], dialect: Dialect) -> list[tuple[pa.Dat
         return pa.string(), next(value for cell in cells if not number.fullmatch(value := cell.as_py()))
 
     return [verdict(place, cells) for place, cells in enumerate(present)]
+
+
+def points_in(numbers: pa.Array) -> Iterator[str | None]:
+    """If any has a point: the first where each may group thousands, and else None."""
+    if len(pointed := numbers.filter(pc.match_substring(numbers, "."))):
+        may_group = pc.all(pc.match_substring_regex(pointed, r"^ *[-+]?[1-9]\d{0,2}\.\d{3} *$")).as_py()
+        yield pointed[0].as_py().strip() if may_group else None
+
+
+def is_convertible(cells: pa.Array, kind: pa.DataType, dialect: Dialect) -> bool:
+    """A cast alone would wrap `0xFF` round, take `1,5` for 15 where commas group digits, and overflow to infinity."""
+    try:
+        values = converted(cells, kind, dialect)
+    except pa.ArrowInvalid:
+        return False
+    if not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+        return True
+    misread = ["[xX]"]
+    if dialect.decimal == "," and dialect.thousands != ".":
+        misread.append(r"\.")
+    if dialect.thousands:
+        mark = re.escape(dialect.thousands)
+        cells = pc.utf8_trim_whitespace(cells)
+        # Groups of two are Indian, and never the last.
+        misread += [rf"{mark}(?:\d?(?:\D|$)|\d\d(?:[^\d{mark}]|$)|\d{{4}})", rf"(?:^[-+]?0?|\d{{4}}){mark}"]
+    if pc.any(pc.match_substring_regex(cells, "|".join(misread))).as_py():
+        return False
+    return not pc.any(pc.match_substring_regex(cells.filter(pc.is_inf(values)), r"\d")).as_py()
 
 
 def converted(cells: pa.Array, kind: pa.DataType, dialect: Dialect) -> pa.Array:

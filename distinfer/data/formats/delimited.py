@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from distinfer.data.formats.base import Contents, Format, ReadBlock, Unreadable
-from distinfer.data.formats.cells import converted, inferred
-from distinfer.data.formats.dialect import Dialect, find_dialect
+from distinfer.data.formats.cells import converted, inferred, is_convertible, points_in
+from distinfer.data.formats.dialect import Dialect, doubtful_point, find_dialect
 from distinfer.data.formats.findings import Findings
 from distinfer.data.formats.text import NOT_UTF8, BadRecord, Block, Text
 from distinfer.data.input_file import InputFile
@@ -56,6 +56,13 @@ class Delimited(Format):
             names = tuple(name or f"column_{number}" for number, name in enumerate(header, 1))
             found = text.scan(_after(head, length), dialect.whole, partial(_examine, dialect, names, options))
         kinds = [found.types.get(name, pa.null()) for name in names]
+        if (number := found.doubts.get("decimal")) and pa.float64() in kinds:
+            raise doubtful_point(number)
+        if (line := found.doubts.get("quote")) and "quote" not in options.model_fields_set:
+            raise Unreadable(
+                f"the quoted value that opens in '{line}' spans lines that each look like a row; "
+                "set input.quote=none if quotes are plain text here, or 'input.quote' to the quote if not"
+            )
         # Spreadsheets add columns with neither name nor values.
         used = [place for place, kind in enumerate(kinds) if header[place] or not pa.types.is_null(kind)]
         if sum(not header[place] for place in used if place) >= max(1, len(used) / 2):
@@ -138,7 +145,15 @@ def _examine(dialect: Dialect, names: tuple[str, ...], options: Input, data: byt
     table = rows.filled()
     found = Findings([len(table)], {}, rows.malformed, len(rows.table) - len(table))
     columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+    # Many TSV files quote nothing, and there two stray quotes would make one value of all rows between them.
+    if dialect.delimiter == "\t" and dialect.quote and (rows.malformed or any(map(_holds_tab, columns))):
+        for line in dialect.long_values(data, len(names)):
+            found.doubt("quote", line and one_line(line, 60))
+    is_point_guessed = dialect.delimiter == ";" and dialect.decimal == "." and not options.decimal
     for name, cells, (kind, value) in zip(names, columns, inferred(columns, dialect), strict=True):
+        if is_point_guessed and kind == pa.float64() and options.types.get(name) != "string":
+            for number in points_in(cells):
+                found.doubt("decimal", number)
         if name in options.types:
             _require_convertible(cells, name, options.types[name], dialect, data)
             kind, value = pa.type_for_alias(options.types[name]), None
@@ -148,10 +163,12 @@ def _examine(dialect: Dialect, names: tuple[str, ...], options: Input, data: byt
     return found
 
 
+def _holds_tab(cells: pa.Array) -> bool:
+    return (text := cells.buffers()[2]) is not None and b"\t" in text.to_pybytes()
+
+
 def _require_convertible(cells: pa.Array, name: str, kind: str, dialect: Dialect, data: bytes) -> None:
-    try:
-        converted(cells, pa.type_for_alias(kind), dialect)
-    except pa.ArrowInvalid:
+    if not is_convertible(cells, pa.type_for_alias(kind), dialect):
         if len(cells) > 1:
             for half in (cells[: len(cells) // 2], cells[len(cells) // 2 :]):
                 _require_convertible(half, name, kind, dialect, data)
@@ -161,7 +178,7 @@ def _require_convertible(cells: pa.Array, name: str, kind: str, dialect: Dialect
             f"'{one_line(value, 60)}' in the column '{name}' is no {kind}; "
             "list it in 'input.nulls' if it stands for a missing value",
             found.start() if found else 0,
-        ) from None
+        )
 
 
 def _header(line: bytes, dialect: Dialect) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -45,6 +46,16 @@ class Dialect:
             if self.whole(data[: found.start()] + b"\n", False) > found.start():
                 return found.end()
         return self.whole(data, True)
+
+    def long_values(self, data: bytes, width: int) -> Iterator[str | None]:
+        """For each quoted value that spans lines: its first line if each looks like a row, and else None."""
+        quote, mark = (self.quote or "").encode(), self.delimiter.encode()
+        for value in re.finditer(rb"(?=%s)(?<![^%s])%s" % (quote, self._edges(), self._quoted()), data):
+            if b"\n" in value[0]:
+                start, end = data.rfind(b"\n", 0, value.start()) + 1, data.find(b"\n", value.end()) + 1 or len(data)
+                first, *later = filter(None, data[start:end].splitlines())
+                are_rows = all(line.count(mark) == width - 1 for line in (first, *later))
+                yield first.decode() if are_rows and not all(line.startswith(mark) for line in later) else None
 
     def trimmed(self, data: bytes) -> bytes:
         if not self.trim:
@@ -118,11 +129,14 @@ def _decimal_mark(head: bytes, delimiter: str) -> str:
     if has_comma and delimiter == ";":
         return ","
     if (has_comma or delimiter == ";") and (doubtful := first(grouped % rb"\.")):
-        raise Unreadable(
-            f"'{doubtful[1].decode()}' may be a fraction or thousands; "
-            "set 'input.decimal' to '.', or to ',' with 'input.thousands'"
-        )
+        raise doubtful_point(doubtful[1].decode())
     return "."
+
+
+def doubtful_point(number: str) -> Unreadable:
+    return Unreadable(
+        f"'{number}' may be a fraction or thousands; set 'input.decimal' to '.', or to ',' with 'input.thousands'"
+    )
 
 
 def _first_rows(sample: str, dialect: Dialect) -> list[list[str]]:

@@ -22,14 +22,21 @@ class Findings:
     empty: int = 0
     why_text: dict[str, str] = field(default_factory=dict)
     offsets: list[int] = field(default_factory=list)  # of each block, and of the end
+    # By reader option, a value that could be read otherwise; or None, once any value has shown the default right.
+    doubts: dict[str, str | None] = field(default_factory=dict)
 
     def add(self, later: "Findings") -> None:
         self.blocks += later.blocks
         self.malformed += later.malformed
         self.empty += later.empty
+        for option, value in later.doubts.items():
+            self.doubt(option, value)
         self.why_text = later.why_text | self.why_text
         for name, kind in later.types.items():
             self.types[name] = joined(self.types.get(name, kind), kind)
+
+    def doubt(self, option: str, value: str | None) -> None:
+        self.doubts[option] = value and self.doubts.get(option, value)
 
     def notes(self, path: str) -> tuple[str, ...]:
         counts = {"malformed": self.malformed, "empty_rows": self.empty}

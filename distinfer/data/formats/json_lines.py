@@ -81,12 +81,21 @@ def _examine(options: Input, data: bytes) -> Findings:
         found = Findings([len(rows)], {field.name: field.type for field in json_values.type_of(rows)}, malformed)
     for name in [name for name in found.types if name in options.types]:
         found.types[name] = pa.type_for_alias(options.types[name])
-        if _parsed(data, schema := pa.schema({name: found.types[name]})) is None:
-            try:
-                json_values.table(json_values.parse(data, options)[0], schema)
-            except pa.ArrowInvalid as error:
-                raise BadRecord(f"here or below, '{name}' is no {options.types[name]}: {one_line(error)}", 0) from None
+        try:
+            _require_convertible(data, name, found.types[name], options)
+        except pa.ArrowInvalid as error:
+            raise BadRecord(f"here or below, '{name}' is no {options.types[name]}: {one_line(error)}", 0) from None
     return found
+
+
+def _require_convertible(data: bytes, name: str, kind: pa.DataType, options: Input) -> None:
+    schema = pa.schema({name: pa.float64() if kind == pa.float32() else kind})
+    if (table := _parsed(data, schema)) is None:
+        table = json_values.table(json_values.parse(data, options)[0], schema)
+    if kind == pa.float32():  # which would overflow to infinity
+        finite = table[name].filter(pc.is_finite(table[name]))
+        if len(too_large := finite.filter(pc.is_inf(finite.cast(kind)))):
+            raise pa.ArrowInvalid(f"{too_large[0]} is too large")
 
 
 def _exact_type(column: pa.ChunkedArray) -> pa.DataType | None:

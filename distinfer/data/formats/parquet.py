@@ -84,7 +84,12 @@ def _opened(
 ) -> pq.ParquetFile:
     # Only with a buffer and without prefetching does a giant row group stream, and not load whole.
     return pq.ParquetFile(
-        source, metadata=metadata, buffer_size=1 << 20, pre_buffer=prefetch, coerce_int96_timestamp_unit=int96_unit
+        source,
+        metadata=metadata,
+        buffer_size=1 << 20,
+        pre_buffer=prefetch,
+        coerce_int96_timestamp_unit=int96_unit,
+        page_checksum_verification=True,
     )
 
 

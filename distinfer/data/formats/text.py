@@ -18,6 +18,7 @@ from distinfer.errors import one_line
 from distinfer.job.storage import Input, ReaderOptions
 
 BLOCK_BYTES = 2 << 20
+_PACKED_BYTES = 64 << 10
 _REMEMBERED_BLOCKS = 4  # a file that is stored in less is quickly read again
 COMPRESSIONS = {
     ".gz": "gzip",
@@ -149,20 +150,39 @@ class Text:
 
 
 class _Xz:
-    """pyarrow lacks this compression."""
+    """pyarrow lacks this compression, and `LZMAFile` stops without a word at padding or a damaged later stream."""
 
     closed = False
 
     def __init__(self, stream: pa.NativeFile) -> None:
         import lzma
 
-        self._file, self._faults = lzma.LZMAFile(stream), (lzma.LZMAError, EOFError)  # noqa: SIM115
+        self._stream, self._begin, self._fault = stream, lzma.LZMADecompressor, lzma.LZMAError
+        self._unpacker = self._begin()
 
     def read(self, count: int) -> bytes:
-        try:
-            return self._file.read(count)
-        except self._faults as error:
-            raise Unreadable(one_line(error)) from None
+        found = bytearray()
+        while len(found) < count and (packed := self._packed()) is not None:
+            try:
+                found += self._unpacker.decompress(packed, count - len(found))
+            except self._fault as error:
+                raise Unreadable(one_line(error)) from None
+        return bytes(found)
+
+    def _packed(self) -> bytes | None:
+        """What to unpack next. None at the end."""
+        if self._unpacker.eof:
+            packed = self._unpacker.unused_data
+            while not (packed := packed.lstrip(b"\0")):
+                if not (packed := self._stream.read(_PACKED_BYTES)):
+                    return None
+            self._unpacker = self._begin()
+            return packed
+        if not self._unpacker.needs_input:
+            return b""
+        if not (packed := self._stream.read(_PACKED_BYTES)):
+            raise Unreadable("its compressed stream is cut short")
+        return bytes(packed)
 
     def close(self) -> None:
-        self._file.close()
+        self._stream = None

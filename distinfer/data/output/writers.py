@@ -106,10 +106,15 @@ def _jsonl(file: IO[bytes], codec: str, schema: pa.Schema) -> Iterator[Write]:
 
     def write(table: pa.Table) -> None:
         try:
-            for batch in table.cast(as_text).to_batches(1024):
+            # Casting a struct to its own type fails where it has nulls and a required field.
+            columns = [
+                c if c.type == kind else c.cast(kind) for c, kind in zip(table.columns, as_text.types, strict=True)
+            ]
+            for batch in pa.table(columns, schema=as_text).to_batches(1024):
                 stream.write(b"\n".join([*_lines(batch), b""]))
         except (ValueError, pa.ArrowNotImplementedError) as error:
-            raise JobFailed(f"JSON cannot hold a kept value: {one_line(error)}; use Parquet", ("output",)) from None
+            advice = "use Parquet or Arrow"
+            raise JobFailed(f"JSON cannot hold a kept value: {one_line(error)}; {advice}", ("output",)) from None
 
     with pa.output_stream(file, compression=None if codec == "none" else codec) as stream:
         yield write

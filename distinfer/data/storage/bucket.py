@@ -17,7 +17,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from distinfer.data.storage.clients import CLIENTS, endpoint_of
-from distinfer.data.storage.store import Listing, Stamp, Store, is_hidden
+from distinfer.data.storage.store import Listing, Stamp, Store, lies_hidden
 from distinfer.errors import one_line
 from distinfer.job.address import Address, without_credentials
 from distinfer.job.storage import StoreOptions
@@ -74,7 +74,7 @@ class Bucket(Store):
         files = [
             stamp
             for stamp in self.walk(root)
-            if not any(map(is_hidden, names := stamp.path[len(root) + 1 :].split("/"))) and _matches(names, pattern)
+            if not lies_hidden(names := stamp.path[len(root) + 1 :].split("/")) and _matches(names, pattern)
         ]
         return Listing(root, [location] if kind == fs.FileType.Directory else [file.path for file in files], files)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from distinfer.data.storage.store import Listing, Stamp, Store, is_hidden
+from distinfer.data.storage.store import Listing, Stamp, Store, is_hidden, lies_hidden
 from distinfer.errors import one_line
 
 
@@ -27,7 +27,8 @@ class Disk(Store):
             # The part that exists is taken literally, whatever characters it has.
             root = str(next(parent for parent in Path(location).parents if parent.is_dir()))
             found = glob.glob(os.path.relpath(location, root), root_dir=root, recursive=True)
-            matches = [os.path.join(root, name) for name in found if not any(map(is_hidden, Path(name).parts))]
+            whole = {name: os.path.join(root, name) for name in found}
+            matches = [path for name, path in whole.items() if not lies_hidden(Path(name).parts, os.path.isfile(path))]
         paths = (path for match in matches for path in (_walk(match) if os.path.isdir(match) else [match]))
         return Listing(root, matches, [self.stamp(path) for path in paths])
 
@@ -95,4 +96,4 @@ def _walk(folder: str) -> Iterator[str]:
             raise OSError(errno.ELOOP, "it is a link to a folder that the input holds already", parent)
         visited.add(real)
         folders[:] = [name for name in folders if not is_hidden(name)]
-        yield from (os.path.join(parent, name) for name in names if not is_hidden(name))
+        yield from (os.path.join(parent, name) for name in names if not is_hidden(name, is_file=True))

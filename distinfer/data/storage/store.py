@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import ClassVar
@@ -86,5 +87,11 @@ class Store(ABC):
         """The cause in one line without credentials, and what to do about it."""
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or (name.startswith("_") and "=" not in name)
+def is_hidden(name: str, is_file: bool = False) -> bool:
+    """A file that starts with `_` is listed, since cameras name photos so."""
+    return name.startswith(".") or (name.startswith("_") and "=" not in name and not is_file)
+
+
+def lies_hidden(names: Sequence[str], is_file: bool = True) -> bool:
+    """`names` is a path's parts."""
+    return any(is_hidden(name, is_file and place == len(names)) for place, name in enumerate(names, 1))
