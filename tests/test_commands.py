@@ -90,13 +90,13 @@ def test_completion_in_bash(typed, offered):
 
 
 @pytest.mark.parametrize("function", ["submit", "detach"])
-def test_retry_failed_is_passed_on_only_when_given(function, monkeypatch):
+def test_retry_failed_is_passed_on(function, monkeypatch):
     def refuse(job, overrides, overwrite, observer, **rest):
         raise distinfer.Refused(str(rest))
 
     monkeypatch.setattr(distinfer, function, refuse)
     arguments = ["submit", "job.yaml", *["--detach"] * (function == "detach")]
-    assert command(*arguments).stderr == "distinfer: {}\n"
+    assert command(*arguments).stderr == "distinfer: {'retry_failed': False}\n"
     assert command(*arguments, "--retry-failed").stderr == "distinfer: {'retry_failed': True}\n"
 
 

@@ -105,6 +105,18 @@ def test_features_less_the_key_and_the_target(work, mlp):
         proposed(work, mlp, data.features(20, width=5))
 
 
+def test_columns_that_cannot_fit_are_passed_over(work, mlp):
+    table = data.features(20).append_column("tags", [[[1, 2, 3]] * 20])
+    assert_close(proposed(work, mlp, table)["score"], reference.tabular(mlp, table))
+    proposed(work, task_models.image_encoder(work / "model"), {"sha": [b"\x01" * 32] * 2, "photo": data.jpegs(2)})
+    assert (work.job["feed"], work.proposal.notes) == ([{"image": "photo"}], [])
+
+
+def test_key_that_stands_in_for_a_feature_is_marked(work, mlp):
+    proposed(work, mlp, data.features(20, width=31))
+    assert "# CHECK: took 'id'" in work.proposal.text
+
+
 def test_rows_without_a_text_do_not_fail_the_job(work, encoder):
     assert proposed(work, encoder, {"text": [*TEXTS, None]})["_error"].null_count == 12
     assert "lack a value" in work.proposal.notes[0]

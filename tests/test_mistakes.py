@@ -31,11 +31,14 @@ MISTAKES = {
     "submit job.yaml output=model": "use an empty folder",
     "submit job.yaml device=gpu": "this machine has no NVIDIA GPU; use the CPU",
     "submit job.yaml cluster=head": "a Ray address such as 'head:6379'",
-    "submit job.yaml cluster={closed}": "no Ray cluster answers at 127.0.0.1",
+    "submit job.yaml cluster={closed}": "check the address and that its head is running",
     "submit job.yaml batch.rows 64": "expected key=value",
     "submit tabs.yaml": "line 2: not valid YAML: a tab indents this line; use spaces",
     "init model in --column reviews": "did you mean 'review'?",
     "init model numbers.csv": "the model needs a column of text, but the input has 'a' (int64)",
+    "init model in --column review --column review --column stars": "takes a text or a pair",
+    "init model .": "name another folder with --output",
+    "submit job.yaml 'fetch.label.apply=[softmax, {cast: int8}]'": "which int8 would lose; cast to float16",
     "status in": "give the folder that the job names as its 'output'",
 }
 

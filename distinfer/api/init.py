@@ -45,7 +45,8 @@ def init(
         draft = JobDraft({"model": job.model.path, "input": job.input.path[0], "output": job.output.path})
         _propose(draft, job, columns, observer)
     except Refused as refusal:
-        raise Refused(without_credentials(str(refusal))) from None
+        advice = "; name another folder with --output" if refusal.at == ("output",) else ""
+        raise Refused(without_credentials(f"{refusal}{advice}")) from None
     for doubt in draft.doubts:
         observer.note(doubt)
     return Proposal(draft.text(), draft.doubts)

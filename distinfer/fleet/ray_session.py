@@ -142,7 +142,8 @@ def require_listening(address: str) -> None:
     try:
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
     except OSError as error:
-        raise TryLater(f"no Ray cluster answers at {address}: {error.strerror or error}", _AT) from None
+        advice = "check the address and that its head is running, or set cluster=local to use this machine"
+        raise TryLater(f"no Ray cluster answers at {address}: {error.strerror or error}; {advice}", _AT) from None
 
 
 def is_connected() -> bool:

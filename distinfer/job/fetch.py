@@ -14,6 +14,7 @@ PLAIN_STEPS = (
     *("log_likelihood", "perplexity"),
 )
 _CASTS = ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
+_FRACTIONS = ("normalize", "softmax", "sigmoid")
 # Steps that give something other than scores, and the steps that may come after each.
 _MAY_FOLLOW = {"argmax": ("cast",), "top_k": ("label", "cast"), "label": (), "cast": ()}
 
@@ -57,6 +58,10 @@ class TensorFetch(Section):
         for first, second in pairwise(step.name for step in self.apply):
             if second not in _MAY_FOLLOW.get(first, (second,)):
                 raise problem(f"'{second}' cannot come after '{first}'", "apply")
+        for scaling, last in pairwise(self.apply):
+            if scaling.name in _FRACTIONS and last.cast and "float" not in last.cast:
+                cause = f"'{scaling.name}' gives values of 1 at most, which {last.cast} would lose"
+                raise problem(f"{cause}; cast to float16, or scale them in a Python step", "apply")
         for key, users in (("mask", ("mean_pool", "log_likelihood", "perplexity")), ("labels", ("label",))):
             if getattr(self, key) is not None and not self.applies(*users):
                 raise problem(f"'{key}' is for the step '{users[0]}', which 'apply' does not have", key)

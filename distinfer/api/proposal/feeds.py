@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from distinfer.api.proposal.columns import Columns
+from distinfer.api.proposal.columns import Columns, is_key_or_target
 from distinfer.api.proposal.draft import JobDraft
 from distinfer.data.feeds.routing import TEXT_ROLES
 from distinfer.errors import Refused, listing
@@ -30,6 +30,8 @@ def propose_feeds(draft: JobDraft, model: LocatedModel, columns: Columns, named:
     if takes_text(model) and (named or not all(spec.name in columns.names for spec in inputs)):
         draft.values["feed"] = [_text(draft, model, columns, named)]
     elif len(pictures) == 1 and (found := [name for name in named or columns.images() if name not in columns.lists()]):
+        if len(named) > 1:
+            raise Refused(f"the model takes one column of images, but --column names {len(named)}")
         _say_if_ambiguous(draft, found[:1], found, "images")
         draft.values["feed"] = [{"image": found[0]}]
     else:
@@ -37,7 +39,8 @@ def propose_feeds(draft: JobDraft, model: LocatedModel, columns: Columns, named:
     unfilled = [name for entry in draft.values["feed"] if "fill" not in entry for name in fed_columns(entry)]
     if share := columns.null_share([name for name in unfilled if name in columns.names]):
         draft.values["max_failed"] = min(1, math.ceil(200 * share) / 100)
-        draft.doubt(("max_failed",), f"about {share:.0%} of the rows lack a value; they fail, and '_error' says so")
+        amount = f"about {share:.0%}" if share >= 0.01 else "under 1%"
+        draft.doubt(("max_failed",), f"{amount} of the rows lack a value; they fail, and '_error' says so")
 
 
 def fed_columns(entry: Entry) -> list[str]:
@@ -53,6 +56,8 @@ def _say_if_ambiguous(draft: JobDraft, chosen: Sequence[str], found: Sequence[st
 
 def _text(draft: JobDraft, model: LocatedModel, columns: Columns, named: Sequence[str]) -> Entry:
     count, found = 2 if _takes_pairs(model) else 1, columns.texts()
+    if len(named) > 2:
+        raise Refused(f"the model takes a text or a pair, but --column names {len(named)}")
     if not named and len(found) < count:
         need = "a pair of text columns" if count == 2 else "a column of text"
         raise Refused(f"the model needs {need}, but the input has {columns.described()}; --column names one")
@@ -123,13 +128,18 @@ def _for_one_input(draft: JobDraft, spec: TensorSpec, columns: Columns, named: S
         return {"columns": list(named)} if len(named) > 1 else {"column": named[0]}
     shape = spec.row_shape
     width = math.prod(size or 0 for size in shape) if shape is not None else 0
-    if found := columns.texts() if spec.dtype == "object" else columns.lists():
+    lengths = {width, *filter(None, (shape or ())[:1])} if width else set()  # flat, or nested
+    if found := columns.texts() if spec.dtype == "object" else columns.lists(lengths):
         _say_if_ambiguous(draft, found[:1], found, "values")
         return {"column": found[0]}
     if spec.dtype == "object" or not (numbers := columns.numbers(width)) or width not in (0, len(numbers)):
         raise Refused(
             f"cannot tell what feeds the model's input '{spec.name}' ({spec}) from {columns.described()}; "
             "name the columns with --column"
+        )
+    if suspects := [name for name in numbers if is_key_or_target(name)]:
+        draft.doubt(
+            _FIRST, f"took {listing(suspects)} to make up the model's inputs, despite the name; --column chooses"
         )
     if len(numbers) == 1:
         return {"column": numbers[0]}
