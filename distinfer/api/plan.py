@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from distinfer.api.estimates import Estimate, estimate
 from distinfer.api.events import Observer
-from distinfer.api.given_table import with_stored_input
+from distinfer.api.given_table import opened_job, require_same_rows
 from distinfer.api.resolve import Resolved, resolve
 from distinfer.cache import Cache
 from distinfer.data.dataset import Dataset
@@ -18,7 +18,7 @@ from distinfer.fleet.futures import in_thread
 from distinfer.fleet.launcher import call_all
 from distinfer.fleet.outfitter import Outfitter
 from distinfer.fleet.watch import LONGEST_START
-from distinfer.job.source import JobLike, JobSource
+from distinfer.job.source import JobLike
 from distinfer.program.plan import Plan
 from distinfer.runtime.batching import BatchRules
 
@@ -51,7 +51,7 @@ def plan(
 ) -> JobPlan:
     """Takes what `submit` takes, and refuses what it would refuse before building."""
     observer = observer or Observer()
-    with with_stored_input(job) as stored, (source := JobSource(stored, overrides)).located():
+    with opened_job(job, overrides) as source:
         dataset, output = (
             Dataset(source.job.input, source.job.output.path),
             OutputFolder(source.job.output.path, source.job.output),
@@ -59,6 +59,8 @@ def plan(
         if not dataset.rows:
             raise Refused("the input has no row to plan with", ("input",))
         output.read()
+        if not overwrite:
+            require_same_rows(source.job, dataset, output)
         resolved = resolve(source, dataset, output, overwrite, observer)
         return resolved.split_as_needed(lambda laid_out: _plan(laid_out, observer))
 

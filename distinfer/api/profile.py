@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from distinfer.api.events import Observer
-from distinfer.api.given_table import with_stored_input
+from distinfer.api.given_table import opened_job
 from distinfer.api.resolve import resolve
 from distinfer.backends import devices
 from distinfer.cache import Cache
@@ -24,9 +24,10 @@ from distinfer.fleet.micro_batches import LEADER
 from distinfer.fleet.outfitter import Outfitter
 from distinfer.fleet.placement import Slot
 from distinfer.fleet.profiler import Recording
-from distinfer.job.source import JobLike, JobSource
+from distinfer.job.source import JobLike
 from distinfer.program.topology import Topology
 
+_MOST_GIVEN_ROWS = 1 << 20  # of a table or dataset, which are copied
 _STEPS = ("read", "encode", "batch", "run", "rescore", "decode", "write")
 
 
@@ -52,7 +53,7 @@ def profile(
 ) -> Profile:
     """`trace` is a file for Chrome's trace viewer or Perfetto."""
     observer = observer or Observer()
-    with with_stored_input(job) as stored, (source := JobSource(stored, overrides)).located(), ExitStack() as resources:
+    with opened_job(job, overrides, _MOST_GIVEN_ROWS) as source, ExitStack() as resources:
         if not (dataset := Dataset(source.job.input, source.job.output.path)).rows:
             raise Refused("the input has no row to time", ("input",))
         resolved = resolve(source, dataset, OutputFolder(source.job.output.path, source.job.output), True, observer)

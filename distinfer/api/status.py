@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import pyarrow.compute as pc
 
+from distinfer.api.results import parts_as_input
 from distinfer.data.binding import ERROR_COLUMN
-from distinfer.data.dataset import Dataset
 from distinfer.data.output.folder import STATE_FOLDER, OutputFolder
 from distinfer.data.reader import Reader
 from distinfer.data.shards import Segment
@@ -15,6 +15,7 @@ from distinfer.data.storage import Stores
 from distinfer.errors import Refused
 from distinfer.job.address import without_credentials
 from distinfer.job.source import JobSource
+from distinfer.job.storage import Output
 from distinfer.runtime.sample import spread
 
 _MOST_PARTS = 16  # that are read for their reasons
@@ -40,14 +41,14 @@ class Status:
 def status(output: str | os.PathLike[str]) -> Status:
     """Changes nothing, so it is safe while the job runs."""
     try:
-        return _status(JobSource({"model": ".", "input": ".", "output": output}).job.output.path)
+        return _status(JobSource({"model": ".", "input": ".", "output": output}).job.output)
     except Refused as refusal:
         raise Refused(without_credentials(str(refusal))) from None
 
 
-def _status(location: str) -> Status:
-    folder = OutputFolder(location)
-    stores = Stores([location])
+def _status(output: Output) -> Status:
+    folder, location = OutputFolder(output.path, output), output.path
+    stores = Stores([location], output)
     # Reading another's folder would be refused in words that are meant for `submit`.
     if stores.holding(path := stores.path_of(location)).find(f"{path}/{STATE_FOLDER}/job.json").matches:
         folder.read()
@@ -66,13 +67,12 @@ def _status(location: str) -> Status:
         shards=len(state.shards),
         written_shards=len(written),
         failed_rows=sum(folder.failed.values()),
-        reasons=_reasons(spread(failing, _MOST_PARTS)) if failing else {},
+        reasons=_reasons(output, spread(failing, _MOST_PARTS)) if failing else {},
     )
 
 
-def _reasons(parts: list[str]) -> dict[str, int]:
-    job = JobSource({"model": ".", "input": parts, "output": os.devnull}).job
-    dataset, counts = Dataset(job.input, job.output.path), Counter[str]()
+def _reasons(output: Output, parts: list[str]) -> dict[str, int]:
+    dataset, counts = parts_as_input(output, parts), Counter[str]()
     segments = [Segment(file, 0, file.rows) for file in dataset.files]
     for window in Reader(dataset.schema([ERROR_COLUMN])).windows(segments, _WINDOW_ROWS):
         counts.update(pc.drop_null(window.column(ERROR_COLUMN)).to_pylist())

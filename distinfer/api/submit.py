@@ -2,7 +2,6 @@
 
 import tempfile
 import time
-import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -10,13 +9,13 @@ from functools import partial
 from pathlib import Path
 
 from distinfer.api.events import Observer
-from distinfer.api.given_table import with_stored_input
+from distinfer.api.given_table import opened_job, require_same_rows
 from distinfer.api.ledger import RunLedger
 from distinfer.api.report.page import page
 from distinfer.api.resolve import Resolved, resolve
-from distinfer.api.results import read_output
+from distinfer.api.results import read_output, read_table
 from distinfer.api.summary import Candidate, Check, FetchError, Summary
-from distinfer.api.trial import as_trial
+from distinfer.api.trial import as_trial, open_trial_launcher, require_limit
 from distinfer.api.usage import advice, shares
 from distinfer.cache import Cache
 from distinfer.data.dataset import Dataset
@@ -47,34 +46,38 @@ def submit(
 
     `job` is a job file's path, or a mapping with the same keys, whose `input` may be a pyarrow table or dataset.
     `overrides` are strings like "batch.rows=64". `retry_failed` also scores the rows that have failed before.
-    `limit` tries the job on that many rows instead; the result lasts as long as the summary.
+    `limit` tries the job on that many rows instead; the summary holds their results.
     Raises Refused before any work, TryLater where the output is leased or no node came, and JobFailed after that.
     """
     started, observer = time.perf_counter(), observer or Observer()
-    with with_stored_input(job) as stored, (source := JobSource(stored, overrides)).located(), ExitStack() as scratch:
+    if limit is not None:
+        require_limit(limit)
+    with opened_job(job, overrides, limit) as source, ExitStack() as scratch:
         own_output = source.job.output.path
         if limit is not None:
-            source.job = as_trial(source.job, limit, Path(scratch.enter_context(tempfile.TemporaryDirectory())))
+            source.job = as_trial(source.job, Path(scratch.enter_context(tempfile.TemporaryDirectory())))
         try:
             observer.status("listing the input")
             dataset = Dataset(source.job.input, own_output, limit)
-            run = _Run(source, observer, started, has_report=limit is None)
+            run = _Run(source, observer, started, is_trial=limit is not None)
             summary = run.complete(dataset, overwrite and not supervisor.has_begun(), retry_failed)
         except OSError as error:
             raise JobFailed(one_line(error)) from error
-        summary = replace(summary, opener=partial(read_output, source.job.output))
-        weakref.finalize(summary, scratch.pop_all().close)
-        return summary
+        if limit is None:
+            return replace(summary, opener=partial(read_output, source.job.output))
+        return replace(summary, output="", opener=partial(read_table, read_output(source.job.output)))
 
 
 class _Run:
-    def __init__(self, source: JobSource, observer: Observer, started: float, has_report: bool) -> None:
-        self._source, self._observer, self._started, self._has_report = source, observer, started, has_report
+    def __init__(self, source: JobSource, observer: Observer, started: float, is_trial: bool) -> None:
+        self._source, self._observer, self._started, self._is_trial = source, observer, started, is_trial
         self._output = OutputFolder(source.job.output.path, source.job.output)
 
     def complete(self, dataset: Dataset, overwrite: bool, retry_failed: bool) -> Summary:
         job, output, observer = self._source.job, self._output, self._observer
         with output.lease(observer.status):
+            if not overwrite:
+                require_same_rows(job, dataset, output)
             resolved = resolve(self._source, dataset, output, overwrite, observer, retry_failed)
             if resolved.backlog.rows:
                 ledger, driver = resolved.split_as_needed(self._score)
@@ -90,7 +93,8 @@ class _Run:
         output, observer = self._output, self._observer
         observer.status("finding workers")
         notes, storage = list(resolved.notes), resolved.storage(output)
-        with open_launcher(resolved.job, resolved.topology, storage, notes) as launcher, ExitStack() as resources:
+        opened = open_trial_launcher if self._is_trial else open_launcher
+        with opened(resolved.job, resolved.topology, storage, notes) as launcher, ExitStack() as resources:
             if isinstance(launcher, InProcess):
                 launcher.keeps_apart = output.follows_a_crash  # a row may have caused it
             shards, waiting = resolved.backlog.cut(resolved.shard_rows(launcher.on_gpu))
@@ -110,7 +114,7 @@ class _Run:
     def _reported(self, ledger: RunLedger, driver: Driver | None, error: str | None = None) -> Summary:
         job = self._source.job
         summary = _summary(job, self._output, ledger, driver, time.perf_counter() - self._started)
-        if not (self._has_report and ledger.prepared):
+        if self._is_trial or not ledger.prepared:
             return summary
         content = page(summary, job.model.path, ledger.prepared, ledger.tally, ledger.history, error)
         try:

@@ -37,9 +37,8 @@ def _naturally(name: str) -> tuple[int, str]:
 def advice(job: Job, busy: dict[str, float], on_gpu: bool, seconds: float, scoring_seconds: float) -> str | None:
     if scoring_seconds < max(_SHORT_SECONDS, seconds / 2):
         share = 1 - scoring_seconds / seconds
-        return (
-            f"starting took {share:.0%} of the time; a larger job would gain" if share > 0.5 and seconds > 5 else None
-        )
+        remedy = "that cost is fixed, so score more rows in one job"
+        return f"starting took {share:.0%} of the time; {remedy}" if share > 0.5 and seconds > 5 else None
     if (running := busy.get("run", 0.0)) < _BUSY_ENOUGH:
         slowest = max(_WAITS, key=lambda step: busy.get(step, 0.0))
         kinds = (_ENCODING[type(entry)] for entry in job.feed if type(entry) in _ENCODING and slowest == "encode")

@@ -10,7 +10,7 @@ from distinfer.api.events import Observer
 from distinfer.cli import render
 from distinfer.cli.completion import script
 from distinfer.cli.parser import build_parser
-from distinfer.cli.sample import Trial, plain
+from distinfer.cli.sample import Trial
 from distinfer.errors import Refused
 
 Answer = tuple[Any, Callable[[Any], str]]
@@ -26,7 +26,7 @@ def submit(options: Namespace, observer: Observer) -> Answer:
         if options.detach:
             raise Refused("--limit tries a job on this machine, so it does not go with --detach")
         summary = distinfer.submit(options.job, options.overrides, limit=options.limit, observer=observer)
-        return Trial(summary, plain(summary.read().to_pylist())), render.trial
+        return Trial.of(summary), render.trial
     run: Callable[..., Any] = distinfer.detach if options.detach else distinfer.submit
     flags = {"overwrite": options.overwrite, "retry_failed": options.retry_failed}
     result = run(options.job, options.overrides, observer=observer, **flags)

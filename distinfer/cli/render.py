@@ -32,7 +32,7 @@ def _table(rows: list[tuple[str, str]]) -> str:
 
 
 def trial(result: Trial) -> str:
-    return f"{rows_shown(result.sample)}\n\n{summary(result.summary, is_trial=True)}".lstrip()
+    return f"{rows_shown(result.sample)}\n\n{summary(result, is_trial=True)}".lstrip()
 
 
 def summary(result: Summary, is_trial: bool = False) -> str:

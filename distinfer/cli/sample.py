@@ -1,18 +1,37 @@
 """The rows of a trial."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
 
 from distinfer.api.summary import Summary
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _MOST_ITEMS, _MOST_CHARACTERS = 6, 100
 
 
 @dataclass(frozen=True)
-class Trial:
-    summary: Summary
-    sample: list[dict[str, Any]]
+class Trial(Summary):
+    sample: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, summary: Summary) -> "Trial":
+        table = summary.read()
+        columns = ([plain(_value(cell)) for cell in column] for column in table.columns)
+        sample = [dict(zip(table.column_names, row, strict=True)) for row in zip(*columns, strict=True)]
+        return cls(**{own.name: getattr(summary, own.name) for own in fields(summary)}, sample=sample)
+
+
+def _value(cell: "pa.Scalar") -> Any:
+    """Python's types cannot hold every date or time, nor text that is not UTF-8."""
+    with suppress(ValueError, OverflowError, KeyError):
+        return cell.as_py()
+    with suppress(ValueError, TypeError, NotImplementedError):
+        return cell.cast("string").as_py()
+    return f"<{cell.type}>"
 
 
 def plain(value: Any) -> Any:

@@ -116,6 +116,17 @@ class ImageFeed(Section):
     scale: float | None = None
     mean: PerChannel | None = None
     std: PerChannel | None = None
+    _folder: str | None = None
+
+    @property
+    def folder(self) -> str | None:
+        """Where relative paths start, for rows that came in no file."""
+        return self._folder
+
+    def starting_at(self, folder: str) -> Self:
+        copy = self.model_copy()
+        copy._folder = folder
+        return copy
 
     @model_validator(mode="before")
     @classmethod

@@ -172,7 +172,7 @@ class BoundFeeds:
         settings, self.pixels[spec.name] = settle(
             entry, self._model.folder.settings("preprocessor_config.json"), spec, at
         )
-        return Images((entry.image,), spec.name, settings)
+        return Images((entry.image,), spec.name, settings, entry.folder)
 
     def _python(self, entry: PythonFeed, route: Route, at: KeyPath) -> Feed:
         columns = entry.columns or tuple(self._dataset.columns)

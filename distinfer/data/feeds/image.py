@@ -38,6 +38,7 @@ class Images(Feed):
 
     to: str
     settings: ImageSettings
+    folder: str | None = None  # where relative paths start, if not at the row's file
 
     @property
     def can_use_gpu(self) -> bool:
@@ -54,8 +55,12 @@ class Images(Feed):
 
         return partial(self._encode_on_gpu, pool, JpegDecoder(workshop.cores))
 
+    def _folders(self, window: Window) -> list[str]:
+        return [self.folder] * window.count if self.folder else window.folders()
+
     def _encode(self, pool: Executor, window: Window, rows: RowSet) -> None:
-        cells = dict(enumerate(zip(plain(window.column(self.columns[0])).to_pylist(), window.folders(), strict=True)))
+        values = plain(window.column(self.columns[0])).to_pylist()
+        cells = dict(enumerate(zip(values, self._folders(window), strict=True)))
         found, nothing = self._on_cores(pool, cells, window, rows), np.zeros((0, 0, 0), np.uint8)
         rows.tensors[self.to] = Ragged.of([found.get(row, nothing) for row in cells])
 
@@ -73,7 +78,8 @@ class Images(Feed):
             except RowFault:
                 return b""
 
-        settings, cells, folders = self.settings, plain(window.column(self.columns[0])).to_pylist(), window.folders()
+        settings, folders = self.settings, self._folders(window)
+        cells = plain(window.column(self.columns[0])).to_pylist()
         files = cells if all(isinstance(cell, bytes) for cell in cells) else list(pool.map(read, cells, folders))
         assert settings.final_size is not None
         target = Target(settings.final_size, settings.resample, settings.channels == "bgr")
