@@ -22,7 +22,7 @@ from tests.support import models
 from tests.support.object_store import ACCESS_KEY, SECRET_KEY
 
 PARTS = ["part-000000010000.parquet", "part-000000020000.parquet"]
-FINISHED = ["_SUCCESS", "_distinfer/job.json", *PARTS]
+FINISHED = ["_SUCCESS", "_distinfer/job.json", "_distinfer/report.html", *PARTS]
 
 
 @pytest.fixture
