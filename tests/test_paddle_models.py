@@ -8,7 +8,10 @@ import numpy as np
 import pytest
 
 import distinfer
+from distinfer.fleet import ray_jobs
+from distinfer.job.source import JobSource
 from distinfer.models.locate import load_program
+from tests.paddle import writing
 from tests.paddle.running import assert_matches, run
 
 OURS = Path(__file__).parent / "paddle/models"
@@ -134,3 +137,21 @@ def test_shapes_reach_the_workers_and_the_fingerprint(work, threads):
         work.submit("model.shapes.id=[4, 8]")
     with pytest.raises(distinfer.Refused, match="'ids' has 2 axes, not 1"):
         work.submit("model.shapes.ids=[4]")
+
+
+def test_detached_job_takes_its_options_and_code_along(work, monkeypatch):
+    rows = {"x": np.ones((1, 3), np.float32)}
+    path = writing.save(work / "source/m", [writing.op("flip_sign", "x")], rows)
+    (work / "source/ops.py").write_text(
+        "from distinfer.models.paddle.lowering import lowering\n"
+        '@lowering("flip_sign", "X -> Out")\ndef flip(g, op):\n    return g("Neg", op.input("X"))\n'
+    )
+    (work / "own.py").write_text("def nothing(program):\n    return 0\n")
+    model = {"path": path, "operators": "source/ops.py", "shapes": {"x": [-1, 3]}}
+    work.define(model, {"x": list(rows["x"])}, passes={"add": "own:nothing"})
+    monkeypatch.setattr(ray_jobs, "start_job", lambda _, line, folder: shutil.copytree(folder, work / "head"))
+    distinfer.detach(work.file, ["cluster=127.0.0.1:1"])
+    shutil.rmtree(work / "source")
+    (work / "own.py").unlink()
+    assert JobSource(work / "head/job.yaml").job.model.shapes == {"x": (-1, 3)}
+    assert distinfer.submit(work / "head/job.yaml").read()["y"].to_pylist() == [[-1, -1, -1]]

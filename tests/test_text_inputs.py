@@ -112,7 +112,19 @@ def test_refusal_names_the_cause(save, small_blocks, name, content, options, mes
 
 
 @pytest.mark.parametrize(
-    "odd", ["007", "+4930123", "12345678901234567890", "1234567890123456", "12e3", "0x10", "NA", "2027-01-02", "1,5"]
+    "odd",
+    [
+        "007",
+        "+4930123",
+        "12345678901234567890",
+        "1234567890123456",
+        "1234567890123456789.0",
+        "12e3",
+        "0x10",
+        "NA",
+        "2027-01-02",
+        "1,5",
+    ],
 )
 def test_one_odd_value_far_down_keeps_a_column_text(save, small_blocks, odd):
     found = inputs.dataset(path := save("a.tsv", "a\n" + "1.50\n" * 100 + odd))
@@ -301,3 +313,9 @@ def test_json_number_never_overflows_its_stated_type(save):
     assert inputs.read(save("a.jsonl", lines), types=types)["x"].to_pylist() == [1.5, float("inf"), None]
     with pytest.raises(distinfer.Refused, match=r"'x' is no float32: 1e\+300 is too large"):
         inputs.read(save("a.jsonl", lines + '{"x": 1e300}\n'), types=types)
+
+
+def test_piece_without_a_header_is_refused(save):
+    save("xaa.csv", "id,note\n1,x\n")
+    with pytest.raises(distinfer.Refused, match=r"xab\.csv has none of the columns of .*xaa\.csv, and starts with '2'"):
+        inputs.read(save("xab.csv", "2,y\n3,z\n").parent)

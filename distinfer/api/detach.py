@@ -68,7 +68,7 @@ def _refuse_credentials(job: Job) -> None:
 def _pack(source: JobSource, folder: Path, observer: Observer) -> None:
     """Writes the job as the head will run it: with the paths of its copies, and absolute ones for the data."""
     job, values = source.job, dict(source.values)
-    values |= {"input": job.input.model_dump(), "output": job.output.model_dump(), "cluster": "auto"}
+    values |= {"input": job.input.model_dump(exclude_unset=True), "output": job.output.model_dump(), "cluster": "auto"}
     values["model"] = _pack_model(job, folder, observer)
     if job.parallel.rings:
         rings = f"{_copy({'rings.csv': job.parallel.rings}, folder, _OWN)}/rings.csv"

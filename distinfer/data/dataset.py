@@ -43,6 +43,7 @@ class Dataset:
         self._lone_keys: dict[tuple[str, str], str] = {}  # each key and value, with a file that lacks that column
         found, left_out = find_files(source, self._stores, Stores.path_of(output))
         notes, latest, keys_in = list[str](), None, functools.cache(_keys)
+        first_header: tuple[str, list[str]] | None = None
         for file, contents in zip(found, self._inspected(found), strict=True):
             stamp, path = contents.stamp, contents.stamp.path
             keys = keys_in(os.path.dirname(path).removeprefix(file.root))
@@ -54,6 +55,9 @@ class Dataset:
             if (file.format, contents.schema) != latest:  # hashing a schema is slow, and neighbours mostly agree
                 self._schemas.setdefault((contents.schema.remove_metadata(), FORMATS[file.format].is_text), path)
                 latest = (file.format, contents.schema)
+                if file.format in ("csv", "tsv") and contents.schema.names:
+                    first_header = first_header or (path, contents.schema.names)
+                    _require_header(path, contents.schema.names, *first_header)
             for key, value in keys.items():
                 if value is not None and not contents.schema.get_all_field_indices(key):
                     self._lone_keys.setdefault((key, value), path)
@@ -191,6 +195,16 @@ def _key_types(files: Sequence[InputFile], stated: Mapping[str, str]) -> dict[st
         elif value is not None and not (value.isdecimal() and len(value) < 19 and str(int(value)) == value):
             types[key] = pa.string()
     return types
+
+
+def _require_header(path: str, names: list[str], first: str, first_names: list[str]) -> None:
+    """`split` leaves the header in the first piece only, and each other would lose a row to it."""
+    if set(names).isdisjoint(first_names):
+        raise Refused(
+            f"{path} has none of the columns of {first}, and starts with '{one_line(names[0], 40)}'; "
+            "give each file the header, or none of them and set 'input.names'",
+            _AT,
+        )
 
 
 def _first_rows(files: Sequence[InputFile], limit: int) -> Iterator[InputFile]:

@@ -22,7 +22,7 @@ def _patterns(decimal: str, thousands: str | None) -> dict[pa.DataType, str]:
     if thousands:
         digits += rf"|[1-9]\d{{0,2}}(?:{re.escape(thousands)}\d{{3}}){{1,4}}"
     integer = rf"-?(?:{digits})"
-    fraction = rf"[-+]?(?:(?:{digits}|[1-9]\d*){point}\d+|{point}\d+)(?:[eE][-+]?\d{{1,3}})?"
+    fraction = rf"[-+]?(?:(?:{digits}|[1-8]\d{{15}}){point}\d+|{point}\d+)(?:[eE][-+]?\d{{1,3}})?"
     number = rf"{integer}(?:[eE][-+]\d{{1,3}})?|{fraction}|-?(?:nan|NaN|inf|Inf|Infinity)"
     bare = {pa.int64(): integer, pa.float64(): number, pa.bool_(): "true|True|TRUE|false|False|FALSE"}
     return {kind: f" *(?:{pattern}) *" for kind, pattern in bare.items()}
