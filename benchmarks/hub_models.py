@@ -1,9 +1,6 @@
 """Runs `init` and `submit` on models from the Hub, and compares the results with the models' own libraries.
 
-    pip install '.[export]' sentence-transformers
-    python benchmarks/hub_models.py [MODEL ...]
-
-Fails if a number is off by more than 1e-3 or a label differs.
+`scripts/check-models [MODEL ...]` runs it. Fails if a number is off by more than 1e-3 or a label differs.
 """
 
 import io

@@ -8,8 +8,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from distinfer.analysis.simplify import simplify
 from distinfer.analysis.tensor_parallel.shard import shard
-from distinfer.backends.base import Setup
-from distinfer.backends.onnxruntime import OnnxRuntime
+from distinfer.backends.onnxruntime import OnnxRuntime, Setup
 from distinfer.cache import Cache
 from distinfer.errors import Refused
 from distinfer.models.onnx_file import load_onnx
