@@ -13,7 +13,6 @@ from PIL import Image
 from tests.support import data, models
 
 
-
 def minilm() -> Path:
     files = ["*.json", "onnx/model.onnx"]
     return Path(huggingface_hub.snapshot_download("Xenova/all-MiniLM-L6-v2", allow_patterns=files))

@@ -1,5 +1,6 @@
 """The artefact cache: folders of files, keyed by content and verified before use."""
 
+import functools
 import hashlib
 import json
 import os
@@ -15,6 +16,7 @@ from distinfer.errors import JobFailed, Refused
 
 _MANIFEST = ".manifest.json"
 _MOST_BYTES = 32 << 30
+_CLOCK_SECONDS = 2.0  # the coarsest step of a file system's times
 _IDLE_SECONDS = 7 * 24 * 3600  # younger entries may belong to a running job
 
 
@@ -24,6 +26,18 @@ def digest(*parts: object) -> str:
 
 
 def file_digest(path: str | Path) -> str:
+    """A process reads a file once, unless it has changed, or did so lately that another change might not show."""
+    now = os.stat(path)
+    is_settled = time.time() - now.st_ctime > _CLOCK_SECONDS
+    return _digest_once(path, now.st_ino, now.st_size, now.st_ctime_ns) if is_settled else _digest_now(path)
+
+
+@functools.lru_cache(4096)
+def _digest_once(path: str | Path, *stamp: int) -> str:
+    return _digest_now(path)
+
+
+def _digest_now(path: str | Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
@@ -133,11 +147,15 @@ class FileSet:
     def of(cls, paths: Mapping[str, Path]) -> "FileSet":
         return cls(digest(_digests(paths)), {name: str(path) for name, path in paths.items()})
 
+    def is_unchanged(self) -> bool:
+        with suppress(OSError):
+            return digest(_digests(self.paths)) == self.key
+        return False
+
     def find(self, cache: Cache) -> dict[str, Path] | None:
         """The files on this node: the originals where they are here and unchanged, or else the copy."""
-        with suppress(OSError):
-            if digest(_digests(self.paths)) == self.key:
-                return {name: Path(path) for name, path in self.paths.items()}
+        if self.is_unchanged():
+            return {name: Path(path) for name, path in self.paths.items()}
         folder = cache.get(self.key)
         return {name: folder / name for name in self.paths} if folder else None
 

@@ -26,6 +26,12 @@ class Refused(DistinferError):
     exit_status = 2
 
 
+class NeedsStages(Refused):
+    """The model does not fit its ranks, but would fit as `stages` stages."""
+
+    stages = 0
+
+
 class TryLater(DistinferError):
     """The job is sound, but its output is leased or its nodes did not come."""
 

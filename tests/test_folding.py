@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from distinfer.analysis.folding import fold_scales
-from distinfer.models.locate import load_program
+from distinfer.models.loading import load_program
 from tests.paddle import writing
 from tests.paddle.running import assert_matches, run
 from tests.paddle.writing import op

@@ -14,7 +14,8 @@ import pytest
 import distinfer
 from distinfer.cache import Cache, FileSet
 from distinfer.job.model import Model
-from distinfer.models.locate import load_program, load_programs, locate_model
+from distinfer.models.loading import load_program, load_programs
+from distinfer.models.locate import locate_model
 from distinfer.models.paddle.shape_ranges import read_shape_ranges, write_shape_ranges
 from distinfer.program.plan import Range, TensorRange
 from distinfer.program.topology import Topology

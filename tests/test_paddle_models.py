@@ -10,7 +10,7 @@ import pytest
 import distinfer
 from distinfer.fleet import ray_jobs
 from distinfer.job.source import JobSource
-from distinfer.models.locate import load_program
+from distinfer.models.loading import load_program
 from tests.paddle import writing
 from tests.paddle.running import assert_matches, run
 

@@ -8,7 +8,7 @@ import pytest
 
 import distinfer
 from distinfer.analysis.tensor_parallel.embeddings import find_tables
-from distinfer.models.locate import load_program
+from distinfer.models.loading import load_program
 from distinfer.models.paddle.operators import LOWERINGS
 from distinfer.program.rings import format_rings
 from tests.paddle import writing

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import distinfer
-from distinfer.models.locate import load_program
+from distinfer.models.loading import load_program
 from tests.paddle.recorded import recorded
 from tests.paddle.running import assert_matches, run
 from tests.support import models

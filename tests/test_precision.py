@@ -10,7 +10,7 @@ import pytest
 
 import distinfer
 from distinfer.backends import devices
-from distinfer.fleet import drafter, examiner
+from distinfer.fleet import examiner, study
 from distinfer.runtime import batch_scorer, tuning
 from distinfer.runtime.batching import BatchRules, Mode, cut_batches
 from distinfer.runtime.predictor import Predictor
@@ -164,8 +164,8 @@ def test_int8_of_an_old_opset_and_of_convolutions(work, resnet):
 
 
 def test_calibration_is_cached_and_kept_on_resume(work, monkeypatch, cache_folder):
-    calls, calibrate = [], drafter.calibrate
-    monkeypatch.setattr(drafter, "calibrate", lambda *given: calls.append(1) or calibrate(*given))
+    calls, calibrate = [], study.calibrate
+    monkeypatch.setattr(study, "calibrate", lambda *given: calls.append(1) or calibrate(*given))
     options = {"precision": "int8", "tolerance": 0.1, "backend": "onnxruntime"}
     first = work.score(model_of(work, "y = MatMul(x, w)"), {"x": list(ROWS[:50])}, **options)
     work.submit("backend=native", overwrite=True)

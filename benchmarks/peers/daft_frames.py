@@ -14,7 +14,9 @@ PIXELS = daft.DataType.fixed_size_list(daft.DataType.uint8(), 224 * 224 * 3)
 
 def main(task: Task) -> None:
     on_gpu = task.torch == "cuda"
-    apart = {"max_concurrency": task.workers} if task.settings.get("processes") or task.torch else {"use_process": False}
+    apart = (
+        {"max_concurrency": task.workers} if task.settings.get("processes") or task.torch else {"use_process": False}
+    )
     decodes_first = task.kind == "images" and task.torch
 
     @daft.func.batch(return_dtype=PIXELS, batch_size=task.rows_a_call, use_process=False)

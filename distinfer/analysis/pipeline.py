@@ -9,18 +9,12 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from distinfer.analysis.costs import Sizes, activation_bytes, live_bytes, node_time, transfer_time
-from distinfer.errors import Refused, byte_size
+from distinfer.errors import NeedsStages, Refused, byte_size
 from distinfer.program.graph import reads, weight_bytes
 
 _MOST_CANDIDATES = 400
 _MOST_STAGES = 64
 _SLACK = 1.02  # a cut this much slower than the best is taken if fewer bytes cross it
-
-
-class NeedsStages(Refused):
-    """The model does not fit its ranks, but would fit as `stages` stages."""
-
-    stages = 0
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,9 @@ from distinfer.job.feed import PythonStep, TextFeed
 from distinfer.job.schema import Job
 from distinfer.job.source import JobLike, JobSource
 from distinfer.models.folder import SIDE_FILES, ModelFolder
-from distinfer.models.formats import OPERATORS_FILE
-from distinfer.models.locate import locate_model, locate_tokenizer
+from distinfer.models.locate import locate_model
+from distinfer.models.options import OPERATORS_FILE
+from distinfer.models.search import find_tokenizer
 
 _MOST_UPLOAD_BYTES = 90 << 20  # the job API takes 100 MiB in all
 _OWN = "distinfer-files"  # no module can have this name, so it hides none of the user's
@@ -76,7 +77,7 @@ def _pack(source: JobSource, folder: Path, observer: Observer) -> None:
     values["feed"] = [entry.model_dump(exclude_unset=True, exclude_none=True) for entry in job.feed]
     for number, entry in enumerate(job.feed):
         if isinstance(entry, TextFeed) and entry.tokenizer and Path(entry.tokenizer).exists():
-            path, beside = locate_tokenizer(entry.tokenizer, ("feed", number, "tokenizer"))
+            path, beside = find_tokenizer(entry.tokenizer, ("feed", number, "tokenizer"))
             files = _side_files(beside) | ({"tokenizer.json": path} if path else {})
             values["feed"][number]["tokenizer"] = _copy(files, folder, f"{_OWN}/tokenizer_{number}")
     for key, entries in (("feed", dict(enumerate(job.feed))), ("fetch", job.fetch or {})):

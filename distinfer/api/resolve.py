@@ -8,7 +8,6 @@ from typing import TypeVar
 from pydantic import TypeAdapter
 
 import distinfer
-from distinfer.analysis.pipeline import NeedsStages
 from distinfer.api.events import Observer
 from distinfer.data.binding import Binding, bind
 from distinfer.data.dataset import Dataset
@@ -19,7 +18,7 @@ from distinfer.data.output.state import StoredShard
 from distinfer.data.output.writers import require_writable
 from distinfer.data.shards import default_shard_rows, fetched_row_bytes
 from distinfer.data.steps import Step
-from distinfer.errors import Refused, suggest
+from distinfer.errors import NeedsStages, Refused, suggest
 from distinfer.fleet.cluster import uses_a_cluster
 from distinfer.fleet.extensions import find_extensions
 from distinfer.fleet.order import Kept, WorkOrder

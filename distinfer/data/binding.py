@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import onnx.defs
 import pyarrow as pa
 
 from distinfer.cache import FileSet
@@ -250,5 +249,11 @@ def _check_exclusions(job: Job, signature: Signature) -> None:
     lists |= {("low_precision", key): getattr(job.low_precision, key) for key in ("allow", "deny")}
     for at, names in lists.items():
         for name in names:
-            if name not in signature.operators and not onnx.defs.has(name):
+            if name not in signature.operators and not _is_operator(name):
                 raise Refused(f"no operator '{name}'; {suggest(name, sorted(signature.operators))}", at)
+
+
+def _is_operator(name: str) -> bool:
+    import onnx.defs
+
+    return onnx.defs.has(name)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from distinfer.analysis.job_steps import steps_alone
 from distinfer.cache import FileSet
 from distinfer.data.arrays import as_ragged, nested, to_arrow
 from distinfer.data.feeds.base import Workshop
@@ -120,6 +119,8 @@ class ChunkMean(Fetch):
     rest: TensorColumn
 
     def open(self, workshop: Workshop, layouts: Mapping[str, Layout]) -> Decoder:
+        from distinfer.analysis.job_steps import steps_alone
+
         layout, (tail,) = layouts[self.tails[0].value], self.rest.tails
         if None in layout.shape:
             cause = "'mean_chunks' needs one shape in all chunks; pool the tokens first"

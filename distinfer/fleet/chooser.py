@@ -4,8 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from distinfer.analysis.pipeline import NeedsStages
-from distinfer.errors import DistinferError, JobFailed, Refused
+from distinfer.errors import DistinferError, JobFailed, NeedsStages, Refused
 from distinfer.fleet.candidates import Candidate
 from distinfer.fleet.order import Tried, Verdict
 from distinfer.job.settings import Settings

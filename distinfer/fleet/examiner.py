@@ -16,8 +16,8 @@ from distinfer.data.output.writers import open_part
 from distinfer.data.sampling import draw_sample
 from distinfer.errors import Alarm, Refused, RowFault, TooLarge, one_line
 from distinfer.fleet.drafter import Drafter
-from distinfer.fleet.memo import recall, remembered
 from distinfer.fleet.order import Draft, LoadReport, Verdict, WorkOrder
+from distinfer.memo import recall, remembered
 from distinfer.runtime.batch_scorer import BatchScorer, Outputs
 from distinfer.runtime.batching import BatchRules, Mode, cut_batches
 from distinfer.runtime.check import Comparison, compare
@@ -75,7 +75,7 @@ class Examiner:
         """Scores the sample as the job will, and compares. Only a pass is remembered."""
 
         def check() -> tuple[Comparison, ...]:
-            reference = self._drafter.reference
+            reference = self._drafter.study.reference
             actual = self._scored(RowSet.of(reference.sample.rows, self._drawn.sample.padding), draft, model)
             return self._compare(actual, reference.expected, draft)
 
@@ -84,7 +84,8 @@ class Examiner:
         return remembered(self._machine.cache, key, tuple[Comparison, ...], check, _passed)
 
     def _compare(self, actual: Sequence[Row], expected: Sequence[Row], draft: Draft) -> tuple[Comparison, ...]:
-        tolerances = draft.safeguards.tolerances if draft.safeguards else self._drafter.tolerances(draft.variant)
+        guards = draft.safeguards
+        tolerances = guards.tolerances if guards else self._drafter.study.tolerances(draft.variant)
         return tuple(compare(actual, expected, self._binding.edits.tails, tolerances))
 
     def _scored(self, rows: RowSet, draft: Draft, model: Model) -> list[Row]:

@@ -103,7 +103,7 @@ class Worker:
         return self._decoder
 
     def _examine(self, files: Sequence[InputFile] = ()) -> Examiner:
-        from distinfer.fleet.examiner import Examiner  # most workers never need the ONNX libraries
+        from distinfer.fleet.examiner import Examiner  # most workers never need it
 
         self._examiner = self._examiner or Examiner(self._order, self._machine, self._encode(), files)
         return self._examiner

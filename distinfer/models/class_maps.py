@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from distinfer.models.locate import LocatedModel, load_programs
-from distinfer.program.graph import name_of
+from distinfer.models.locate import LocatedModel
 from distinfer.program.topology import Topology
 
 
@@ -18,6 +17,9 @@ def class_maps(model: LocatedModel) -> dict[str, ClassMap]:
     """By the name of each map. Only a model that has one is read again."""
     if "ZipMap" not in model.signature.operators or model.topology:
         return {}
+    from distinfer.models.loading import load_programs
+    from distinfer.program.graph import name_of
+
     program, _ = load_programs({name: Path(path) for name, path in model.files.paths.items()}, Topology.grid(1, 1))
     found: dict[str, ClassMap] = {}
     for node in program.graph:

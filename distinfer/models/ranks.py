@@ -1,8 +1,6 @@
 """Ready-made programs, one for each rank, in `rank_N/` folders."""
 
-import re
 from collections.abc import Mapping
-from pathlib import Path
 
 import onnx_ir as ir
 
@@ -15,15 +13,6 @@ from distinfer.program.rings import Rings
 from distinfer.program.topology import Topology
 
 _AT = ("model",)
-
-
-def rank_folders(folder: Path) -> list[Path]:
-    found = {
-        int(path.name[5:]): path for path in folder.glob("rank_*") if re.fullmatch(r"rank_(0|[1-9]\d*)", path.name)
-    }
-    if absent := set(range(len(found))) - found.keys():
-        raise Refused(f"{folder} has rank_{max(found)} but no rank_{min(absent)}", _AT)
-    return [found[rank] for rank in range(len(found))]
 
 
 class RankPrograms:

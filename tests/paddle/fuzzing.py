@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 import distinfer
-from distinfer.models.locate import load_program
+from distinfer.models.loading import load_program
 from distinfer.models.paddle.schema import ProgramMessage
 from distinfer.models.paddle.shape_ranges import read_shape_ranges
 from distinfer.program.rings import format_rings, read_rings

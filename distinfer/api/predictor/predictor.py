@@ -30,7 +30,7 @@ from distinfer.fleet.candidates import GPU_EXTRA
 from distinfer.job.model import Model
 from distinfer.job.settings import Settings
 from distinfer.job.source import validated
-from distinfer.models.locate import load_program
+from distinfer.models.loading import load_program
 from distinfer.models.paddle.shape_ranges import write_shape_ranges
 from distinfer.models.shape_ranges import given_ranges
 from distinfer.program.graph import Program, name_of, signature_of, values_by_name

@@ -14,7 +14,7 @@ from distinfer.data.reader import Window
 from distinfer.errors import KeyPath, Refused, RowFault, one_line
 from distinfer.job.feed import TextFeed
 from distinfer.models.folder import ModelFolder
-from distinfer.models.locate import locate_tokenizer
+from distinfer.models.search import find_tokenizer
 from distinfer.models.tokenizer import Encoding, Field, Tokenizer, load_tokenizer
 from distinfer.program.signature import TensorSpec
 from distinfer.runtime.rows import Array, Index, Padding, Ragged, RowSet
@@ -82,7 +82,7 @@ class Text(Feed):
     @classmethod
     def bind(cls, entry: TextFeed, to: dict[str, TensorSpec], model: ModelFolder, at: KeyPath) -> "Text":
         path, folder = (
-            locate_tokenizer(entry.tokenizer, (*at, "tokenizer")) if entry.tokenizer else (model.find(_FILE), model)
+            find_tokenizer(entry.tokenizer, (*at, "tokenizer")) if entry.tokenizer else (model.find(_FILE), model)
         )
         if path is None:
             where = entry.tokenizer or "the model's folder"
