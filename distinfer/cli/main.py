@@ -46,4 +46,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` ends it quietly
     print(json.dumps(asdict(result)) if getattr(options, "json", False) else describe(result))
+    if arguments is None:
+        gc.freeze()  # or Python would search all objects for cycles, several times, as it exits
     return 0

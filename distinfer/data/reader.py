@@ -22,6 +22,7 @@ from distinfer.errors import JobFailed
 _MOST_WINDOW_BYTES = 64 << 20
 _SMALL_FILE_BYTES = 1 << 20
 _AHEAD_BYTES = 4 << 20
+_LONG_CHUNK_ROWS = 16_384
 _NO_BUCKETS = Stores()
 
 
@@ -40,6 +41,12 @@ class Window:
     def column(self, name: str) -> pa.Array:
         column = self.table[name]
         return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+    def pieces(self, name: str) -> Iterable[tuple[int, pa.Array]]:
+        """A column's chunks, each with its first row. Short ones are joined, which is cheaper than visiting them."""
+        column = self.table[name]
+        chunks = column.chunks if column.num_chunks * _LONG_CHUNK_ROWS <= len(column) else [self.column(name)]
+        return zip(accumulate(map(len, chunks), initial=0), chunks, strict=False)
 
     def batch(self, columns: Sequence[str]) -> pa.RecordBatch:
         return pa.record_batch([self.column(name) for name in columns], self.table.select(list(columns)).schema)

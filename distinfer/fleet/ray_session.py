@@ -5,13 +5,14 @@ import os
 import secrets
 import socket
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
 import ray
-from ray._private import node, ray_constants, utils
+from ray._private import node, ray_constants, services, utils
 
 from distinfer.backends.devices import count_cores
 from distinfer.errors import Refused, TryLater, one_line
@@ -21,14 +22,35 @@ _CONNECT_SECONDS = 10
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 # Only batches in flight and pieces of files pass through it, so Ray's third of all memory is not needed.
 _OBJECT_STORE_BYTES = 512 << 20
+# Nobody reads its metrics, and it would start a worker for every core where a replica takes many.
+_LEAN = dict.fromkeys(("enable_metrics_collection", "enable_worker_prestart", "prestart_worker_first_driver"), False)
 # Tensors between CPU ranks travel faster inside the call than through the object store.
 _DIRECT_TENSORS = {"RAY_max_direct_call_object_size": str(8 << 20), "RAY_task_rpc_inlined_bytes_limit": str(64 << 20)}
 
 
 @contextmanager
-def without_dashboard_process() -> Iterator[None]:
-    """That process probes cloud metadata addresses, even with the dashboard and usage statistics off."""
-    with mock.patch.object(node.Node, "start_api_server"):
+def _without_helpers() -> Iterator[None]:
+    """The dashboard's process probes cloud metadata addresses, even with the dashboard and usage statistics off.
+
+    The autoscaler's and the one that forwards logs would have nothing to do, and each takes as long as Ray to import.
+    """
+    helpers: dict[str, Any] = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), mock.DEFAULT)
+    with mock.patch.multiple(node.Node, **helpers):
+        yield
+
+
+@contextmanager
+def _without_dozing() -> Iterator[None]:
+    """Ray looks for its new node once a second, and that takes a third of one to start."""
+    get_node: Any = services.get_node
+
+    def once_it_is_there(address: str, node_id: str) -> Any:
+        client, given_up = ray._raylet.GcsClient(address), time.monotonic() + _CONNECT_SECONDS  # type: ignore[attr-defined]
+        while not client.get_all_node_info() and time.monotonic() < given_up:
+            time.sleep(0.01)
+        return get_node(address, node_id)
+
+    with mock.patch.object(services, "get_node", once_it_is_there):
         yield
 
 
@@ -43,8 +65,8 @@ def local_ray(**resources: Any) -> Iterator[str]:
         with ExitStack() as stack:
             stack.enter_context(_ending_with_us())
             stack.callback(ray.shutdown)
-            with without_dashboard_process(), _own_signal_handlers():
-                ray.init("local", include_dashboard=False, **options)
+            with _without_helpers(), _without_dozing(), _own_signal_handlers():
+                ray.init("local", include_dashboard=False, _system_config=dict(_LEAN), **options)
             yield ray.get_runtime_context().gcs_address
 
 

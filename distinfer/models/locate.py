@@ -1,6 +1,7 @@
 """From the job's `model` key to the files that define it, and its signature."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import distinfer
 from distinfer.cache import Cache, FileSet, digest
@@ -36,12 +37,10 @@ def locate_model(model: Model, ring_file: str | None, revision: str | None = Non
     # A Paddle program takes the first of these that there is.
     beside = [(graph.parent / name).exists() for graph in found.graphs for name in combined_names(graph.name)]
     key = digest("outline", distinfer.__version__, repr([model, found.graphs, ring_file, beside]))
-    own = remembered(
-        Cache(), key, _Outline, lambda: _outline(model, found, ring_file), lambda o: o.files.is_unchanged()
-    )
-    return LocatedModel(
-        own.files, own.signature, ModelFolder(found.folders, found.origin), found.revision, own.topology
-    )
+    read = partial(_outline, model, found, ring_file)
+    outline = remembered(Cache(), key, _Outline, read, lambda known: known.files.is_unchanged())
+    folder = ModelFolder(found.folders, found.origin)
+    return LocatedModel(outline.files, outline.signature, folder, found.revision, outline.topology)
 
 
 def _outline(model: Model, found: Found, ring_file: str | None) -> _Outline:

@@ -51,4 +51,4 @@ def resized(row: Row, names: Sequence[str], axis: int, size: int) -> Row:
 
 def spread(items: list[T], count: int) -> list[T]:
     """The first, the last and others evenly between."""
-    return [items[position] for position in np.unique(np.linspace(0, len(items) - 1, count).round().astype(int))]
+    return [items[position] for position in dict.fromkeys(np.linspace(0, len(items) - 1, count).round().astype(int))]

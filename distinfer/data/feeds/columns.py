@@ -98,12 +98,15 @@ class SideBySide(Feed):
         # The odd stride keeps the columns from competing for the same cache lines.
         matrix = np.empty((len(self.columns), rows.count + 48), self.to.dtype)[:, : rows.count]
         for target, name in zip(matrix, self.columns, strict=True):
-            array = plain(window.column(name))
-            target[:], lost = converted(values_of(array), self.to.dtype)
-            if lost is not None:
-                rows.fail(np.flatnonzero(lost), f"the column '{name}' has a value that {self.to.dtype} cannot hold")
-            if array.null_count and self.fill is None:
-                rows.fail(np.flatnonzero(nulls_of(array)), f"the column '{name}' is null")
-            elif array.null_count:
-                target[nulls_of(array)] = self.fill
+            for start, piece in window.pieces(name):
+                self._copy(name, plain(piece), target[start : start + len(piece)], start, rows)
         rows.tensors[self.to.name] = matrix.T.reshape(rows.count, *(size or -1 for size in self.to.row_shape or [None]))
+
+    def _copy(self, name: str, array: pa.Array, target: Array, start: int, rows: RowSet) -> None:
+        target[:], lost = converted(values_of(array), self.to.dtype)
+        if lost is not None:
+            rows.fail(start + np.flatnonzero(lost), f"the column '{name}' has a value that {self.to.dtype} cannot hold")
+        if array.null_count and self.fill is None:
+            rows.fail(start + np.flatnonzero(nulls_of(array)), f"the column '{name}' is null")
+        elif array.null_count:
+            target[nulls_of(array)] = self.fill

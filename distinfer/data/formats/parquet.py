@@ -13,6 +13,7 @@ from distinfer.data.storage import Stamp, Store
 from distinfer.job.storage import Input
 
 _BATCH_BYTES = 8 << 20
+_BUFFER_BYTES = {False: 32 << 10, True: 1 << 20}  # for each column: of a file on a disk, and in a store
 _MOST_ROWS = 65_536
 # Values of varying size may be far larger than their encoded average, so batches start small and stay smaller.
 _FIRST_VARYING_ROWS, _MOST_VARYING_ROWS, _GROWTH = 32, 8192, 16
@@ -46,7 +47,7 @@ class Parquet(Format):
     def open(self, file: InputFile, source: pa.NativeFile, wanted: pa.Schema) -> ReadBlock:
         coarse = any("timestamp[us" in str(wanted.field(name).type) for name in file.layout if name in wanted.names)
         unit = "us" if coarse else None
-        reader = _opened(source, None, unit)
+        reader = _opened(source, None, unit, buffer_bytes=_BUFFER_BYTES[file.store.is_remote])
         if file.store.is_remote and all(g.total_byte_size < _MOST_PREFETCH_BYTES for g in _groups(reader.metadata)):
             reader = _opened(source, reader.metadata, unit, prefetch=True)
         return _RowGroups(reader, wanted, file.rows).read
@@ -80,13 +81,17 @@ def outgrows_nanoseconds(file: InputFile) -> bool:
 
 
 def _opened(
-    source: pa.NativeFile, metadata: pq.FileMetaData = None, int96_unit: str | None = None, prefetch: bool = False
+    source: pa.NativeFile,
+    metadata: pq.FileMetaData = None,
+    int96_unit: str | None = None,
+    prefetch: bool = False,
+    buffer_bytes: int = _BUFFER_BYTES[True],
 ) -> pq.ParquetFile:
     # Only with a buffer and without prefetching does a giant row group stream, and not load whole.
     return pq.ParquetFile(
         source,
         metadata=metadata,
-        buffer_size=1 << 20,
+        buffer_size=buffer_bytes,
         pre_buffer=prefetch,
         coerce_int96_timestamp_unit=int96_unit,
         page_checksum_verification=True,
