@@ -61,6 +61,7 @@ def _open(graph: Path, setup: Setup, side_by_side: bool = False, profile: Path |
     # Without VNNI, its quickest integer products saturate.
     options.add_session_config_entry("session.x64quantprecision", "1")
     options.add_session_config_entry("session.disable_prepacking", str(int(not setup.level)))
+    options.enable_cpu_mem_arena = bool(setup.level)  # a reference would keep its largest batch's memory
     if side_by_side:
         options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
         options.intra_op_num_threads = max(1, setup.threads // 2)

@@ -12,8 +12,9 @@ from distinfer.program.plan import LAST_RESORT, Partition
 from distinfer.runtime.tuning import CLEAR_GAIN
 from distinfer.runtime.variant import Variant
 
-# Of the job's time, for trying rivals. Another precision may gain much, and another backend seldom does.
-_SHARE = {True: 0.25, False: 0.1}
+# Of the job's time, for trying rivals. Another precision may gain much; another backend, mostly on a GPU.
+_SHARE_FOR_PRECISIONS, _SHARE_FOR_BACKENDS = 0.25, {True: 0.1, False: 0.02}
+_LEAST_SECONDS = 0.5  # that a rival takes, with its libraries
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,9 @@ def choose(job: Settings, rows: int, candidates: Sequence[Candidate], judge: Cal
         variant = candidate.variant
         if not (candidate.is_rival if best else candidate.is_fallback):
             continue
-        if best and spent + best[1].seconds > _SHARE[job.precision == "auto"] * _job_seconds(best[1], rows):
+        is_alike = best and variant.precision == best[0].precision == job.precision.replace("auto", "fp32")
+        share = _SHARE_FOR_BACKENDS[variant.on_gpu] if is_alike else _SHARE_FOR_PRECISIONS
+        if best and spent + max(best[1].seconds, _LEAST_SECONDS) > share * _job_seconds(best[1], rows):
             tried.append(Tried(str(variant), "not tried, since the job is too short to gain"))
             continue
         try:

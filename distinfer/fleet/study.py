@@ -80,7 +80,7 @@ class Study:
         if job.fetch is None and (size := sizing.mean_bytes(reference.expected)) > MOST_DEFAULT_ROW_BYTES:
             raise Refused(f"the model's outputs take {byte_size(size)} a row; say what to fetch", ("fetch",))
         ranks, sequences = self._order.topology.ranks, self._drawn.sequences
-        rules = sizing.batch_rules(job.batch, reference, sequences, self._order.weight_bytes, variant.on_gpu, ranks)
+        rules = sizing.batch_rules(job.batch, reference, sequences, self._order.weight_bytes, variant, ranks)
         if variant.on_gpu and variant.backend == "native":
             rules = replace(rules, buckets=sizing.buckets(reference, binding.longest_text))
         workload = sizing.workload(reference, rules, binding.longest_text)

@@ -17,13 +17,13 @@ _AT = ("model",)
 def read_file(
     path: Path, options: LoaderOptions, by_rows: bool, download: Download | None = None
 ) -> tuple[Program, dict[str, Path]]:
-    """Returns the program and its files, by the names that they have in a copy. `by_rows` pads what has LoD."""
+    """Returns the program and its files, by the names that they have in a copy. `by_rows` is as a job reads it."""
     if is_program(path):
         from distinfer.models.paddle.loading import load_paddle  # so that an ONNX model does not pay for the importer
 
         return load_paddle(path, options, by_rows, download)
     _refuse_paddle_options(options)
-    program, weights = load_onnx(path, download)
+    program, weights = load_onnx(path, download, briefly=by_rows)
     return program, {**weights, GRAPH_FILE: path}
 
 
@@ -44,7 +44,7 @@ def holds_program(files: Mapping[str, Path]) -> bool:
 def read_again(files: Mapping[str, Path], options: LoaderOptions) -> Program:
     """By rows, from the files that `read_file` found or from a copy of them."""
     if GRAPH_FILE in files:
-        return load_onnx(files[GRAPH_FILE])[0]
+        return load_onnx(files[GRAPH_FILE], briefly=True)[0]
     from distinfer.models.paddle.loading import reload_paddle
 
     return reload_paddle(files, options)

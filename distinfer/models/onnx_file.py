@@ -16,12 +16,17 @@ from distinfer.program.inference import infer_shapes
 
 _AT = ("model",)
 _DEFAULT_OPSET = 17
+_SMALL_BYTES = 1024
 
 
-def load_onnx(path: Path, download: Download | None = None) -> tuple[Program, dict[str, Path]]:
-    """Returns the program and its weight files, by the names that the graph knows them by."""
+def load_onnx(path: Path, download: Download | None = None, briefly: bool = False) -> tuple[Program, dict[str, Path]]:
+    """Returns the program and its weight files, by the names that the graph knows them by.
+
+    A program that is held only `briefly` also leaves the weights of the graph's own file there.
+    """
     try:
-        program = _parse(path.read_bytes(), path)
+        # ONNX reads no weights from a file with several hard links.
+        program = _parse(path.read_bytes(), path, path.name if briefly and path.stat().st_nlink == 1 else None)
     except OSError as error:
         raise Refused(f"cannot read {path}: {error.strerror}", _AT) from None
     files = _find_weights(program, path, download)
@@ -37,16 +42,34 @@ def load_onnx_bytes(data: bytes) -> Program:
     return program
 
 
-def _parse(data: bytes, origin: Path | str) -> Program:
+def _parse(data: bytes, origin: Path | str, location: str | None = None) -> Program:
     refuse_pointer(data, origin)
     try:
-        program = _deserialised(onnx.load_model_from_string(data))
+        proto = onnx.load_model_from_string(data)
+        program = _deserialised(_pointing_into(data, location, proto) if location else proto)
     except (DecodeError, ir.serde.SerdeError):
         raise Refused(f"{origin} is not an ONNX model, or is cut short", _AT) from None
     if not program.graph.outputs and not any(map(is_collective, program.graph)):
         raise Refused(f"{origin} is not an ONNX model, or its graph has no output", _AT)
     _normalise(program)
     return program
+
+
+def _pointing_into(data: bytes, location: str, proto: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy whose large weights are places in the file that it was parsed from."""
+    offset = 0
+    for tensor in proto.graph.initializer:
+        if len(raw := tensor.raw_data) > _SMALL_BYTES and (found := _place_of(raw, data, offset)) >= 0:
+            onnx.external_data_helper.set_external_data(tensor, location, found, len(raw))
+            tensor.ClearField("raw_data")
+            offset = found + len(raw)
+    return onnx.load_model_from_string(proto.SerializeToString())  # a message frees nothing until all of it goes
+
+
+def _place_of(raw: bytes, data: bytes, start: int) -> int:
+    """Searching for the whole of a large weight is slow, and its first bytes mostly tell."""
+    found = data.find(raw[:_SMALL_BYTES], start)
+    return found if data.startswith(raw, found) else data.find(raw, start)
 
 
 def _deserialised(proto: onnx.ModelProto) -> Program:
@@ -85,9 +108,10 @@ def _external_weights(program: Program) -> dict[ir.Value, ir.ExternalTensor]:
 
 def _find_weights(program: Program, path: Path, download: Download | None) -> dict[str, Path]:
     external = _external_weights(program)
-    files = weight_files(path, sorted({os.path.normpath(tensor.location) for tensor in external.values()}), download)
+    names = {os.path.normpath(tensor.location) for tensor in external.values()}
+    files = weight_files(path, sorted(names - {path.name}), download)
     for value, tensor in external.items():
-        file = files[os.path.normpath(tensor.location)]
+        file = path.parent / os.path.normpath(tensor.location)
         real = file.resolve()
         if real.stat().st_nlink > 1:
             raise Refused(f"the weight file {file} has several hard links, which ONNX does not read; copy it", _AT)
@@ -102,6 +126,6 @@ def _find_weights(program: Program, path: Path, download: Download | None) -> di
             name=tensor.name,
             base_dir=real.parent,
         )
-        if tensor.nbytes <= 1024:  # shape inference must see the values of small constants
+        if tensor.nbytes <= _SMALL_BYTES:  # shape inference must see the values of small constants
             value.const_value = ir.Tensor(value.const_value.numpy().copy(), tensor.dtype, name=tensor.name)
     return files

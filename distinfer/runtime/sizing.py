@@ -13,13 +13,14 @@ from distinfer.runtime.batching import BatchRules, Mode, token_counts
 from distinfer.runtime.reference import Reference
 from distinfer.runtime.rows import Array, Row, RowSet
 from distinfer.runtime.sample import resized
+from distinfer.runtime.variant import Variant
 
 if TYPE_CHECKING:
     from distinfer.analysis.shape_ranges import Workload
 
 # A CPU core does best on what fits its cache; a GPU needs enough to fill it.
 _TOKENS = {False: 512, True: 16_384}
-_TOKENS_ACROSS_RANKS = 1024  # each batch costs messages too
+_TOKENS_OF_A_COSTLY_BATCH = 1024  # ranks send messages for each, and OpenVINO compiles for each new shape
 _BATCH_BYTES = {False: 512 << 10, True: 32 << 20}
 _MOST_ROWS = {False: 4096, True: 16_384}
 _TINY_MODEL_BYTES = 1 << 20  # so cheap that a small batch would be all overhead
@@ -35,9 +36,9 @@ def mean_bytes(rows: list[Row]) -> int:
 
 
 def batch_rules(
-    wish: Batch, reference: Reference, sequences: tuple[str, ...], weight_bytes: int, on_gpu: bool, ranks: int
+    wish: Batch, reference: Reference, sequences: tuple[str, ...], weight_bytes: int, variant: Variant, ranks: int
 ) -> BatchRules:
-    fixed_rows = reference.fixed_rows
+    fixed_rows, on_gpu = reference.fixed_rows, variant.on_gpu
     if wish.tokens and not sequences:
         raise Refused("this job feeds no text or lists, so give {rows: N}", ("batch", "tokens"))
     if fixed_rows and wish.rows not in (None, fixed_rows):
@@ -45,7 +46,7 @@ def batch_rules(
     if fixed_rows or reference.mode is Mode.SINGLE:
         return BatchRules(reference.mode, reference.fewest_rows, reference.fewest_rows, None, sequences)
     budget = _TOKENS[on_gpu or weight_bytes < _TINY_MODEL_BYTES]
-    budget = max(budget, _TOKENS_ACROSS_RANKS) if ranks > 1 else budget
+    budget = max(budget, _TOKENS_OF_A_COSTLY_BATCH) if ranks > 1 or variant.backend == "openvino" else budget
     tokens = wish.tokens or (budget if sequences and not wish.rows else None)
     fitting = _OUTPUT_BYTES // mean_bytes(reference.expected)
     if not tokens:
