@@ -1,19 +1,30 @@
 """Models and rows of realistic size, for benchmarks. No two rows are alike."""
 
+import functools
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import huggingface_hub
+import huggingface_hub.utils
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute
 from PIL import Image
 
-from tests.support import data, models
+from benchmarks.peers.functions import MAX_LENGTH, MEAN, STD
+from tests.support import data, jobs, models
 
 
+EMBED = {"feed": [{"text": "text", "max_length": MAX_LENGTH}], "fetch": jobs.EMBED["fetch"]}
+CLASSIFY = {
+    "feed": [{"image": "image", "resize": 256, "crop": 224, "mean": MEAN, "std": STD}],
+    "fetch": {"class": {"apply": ["argmax"]}},
+}
+
+
+@functools.cache
 def minilm() -> Path:
+    huggingface_hub.utils.disable_progress_bars()
     files = ["*.json", "onnx/model.onnx"]
     return Path(huggingface_hub.snapshot_download("Xenova/all-MiniLM-L6-v2", allow_patterns=files))
 

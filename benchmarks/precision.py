@@ -4,11 +4,11 @@ import argparse
 import os
 import tempfile
 
-from benchmarks.overhead import MAX_LENGTH, minilm, timed
+from benchmarks.materials import EMBED, minilm, texts
+from benchmarks.submitting import timed
 from distinfer.backends import devices
-from tests.support import data
 from tests.support.errors import worst_row
-from tests.support.jobs import EMBED, Workspace
+from tests.support.jobs import Workspace
 
 
 def main() -> None:
@@ -18,15 +18,15 @@ def main() -> None:
     print(f"{devices.cpu_kind()}, {devices.count_cores()} cores, {'with' if devices.cpu_has_bf16() else 'no'} bf16")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["DISTINFER_CACHE"] = f"{folder}/cache"
-        feed, texts = [{"text": "text", "max_length": MAX_LENGTH}], {"text": data.texts(options.rows, 57)}
-        work = Workspace(folder).define(str(minilm()), texts, feed=feed, fetch=EMBED["fetch"])
+        work = Workspace(folder).define(str(minilm()), texts(options.rows), **EMBED)
         expected = None
         for title, overrides, cold in [
             ("fp32 on ONNX Runtime", ["backend=onnxruntime"], True),
             ("auto, choosing", ["precision=auto"], True),
             ("auto, cached", ["precision=auto"], False),
         ]:
-            seconds, summary = timed(work, *overrides, cold=cold)
+            ended, summary = timed(work, *overrides, cold=cold)
+            seconds = ended.seconds
             expected = expected or work.read()["embedding"].to_pylist()
             print(
                 f"{title}: {seconds:.1f} s, {seconds - summary['scoring_seconds']:.1f} s of it starting; "

@@ -19,6 +19,7 @@ import psutil
 
 ROOT = Path(__file__).parents[1]
 _WATCHING_SHARE = 0.01  # of one core, since reading a large process's memory map is slow
+_GLANCE_SECONDS = 0.1
 _SET_FLAGS, _UP_AND_RUNNING = 0x8914, 0x41
 _CUT_OFF = "DISTINFER_BENCH_CUT_OFF"
 
@@ -71,15 +72,16 @@ class _Watch(threading.Thread):
         self._deadline = time.monotonic() + (timeout or float("inf"))
 
     def run(self) -> None:
-        pause = 0.0
-        while not self._ended.wait(pause) and time.monotonic() < self._deadline:
-            started = time.thread_time()
-            with suppress(psutil.Error):
-                self._seen.update(self._process.children(recursive=True))
-            together = sum(_size(own, "smaps_rollup", "Pss") for own in self._seen)
-            # The kernel keeps each process's own peak, which a sample may miss.
-            self.peak = max(self.peak, together, *(_size(own, "status", "VmHWM") for own in self._seen))
-            pause = (time.thread_time() - started) / _WATCHING_SHARE
+        next_sum = 0.0
+        while not self._ended.wait(_GLANCE_SECONDS) and time.monotonic() < self._deadline:
+            if time.monotonic() >= next_sum:
+                started = time.thread_time()
+                with suppress(psutil.Error):
+                    self._seen.update(self._process.children(recursive=True))
+                self.peak = max(self.peak, sum(_size(own, "smaps_rollup", "Pss") for own in self._seen))
+                next_sum = time.monotonic() + (time.thread_time() - started) / _WATCHING_SHARE
+            # The kernel keeps each process's own peak, which a sum may miss.
+            self.peak = max(self.peak, *(_size(own, "status", "VmHWM") for own in self._seen))
         for left in self._seen:  # or they would slow the next run down
             with suppress(psutil.Error):
                 left.kill()

@@ -7,9 +7,10 @@ import tempfile
 
 import numpy as np
 
-from benchmarks.overhead import MAX_LENGTH, minilm, timed
+from benchmarks.materials import EMBED, minilm
+from benchmarks.submitting import timed
 from tests.support import data
-from tests.support.jobs import EMBED, Workspace
+from tests.support.jobs import Workspace
 
 SHARDS = 16
 
@@ -37,8 +38,8 @@ def main() -> None:
         os.environ["DISTINFER_CACHE"] = f"{folder}/cache"
         # The same lengths in each shard, so that all parts take equally long.
         table = {"text": data.texts(options.texts // SHARDS, mean_words=57, most_words=400) * SHARDS}
-        feed, shard = [{"text": "text", "max_length": MAX_LENGTH}], {"rows": options.texts // SHARDS}
-        work = Workspace(folder).define(str(minilm()), table, feed=feed, fetch=EMBED["fetch"], keep=[], shard=shard)
+        shard = {"rows": options.texts // SHARDS}
+        work = Workspace(folder).define(str(minilm()), table, keep=[], shard=shard, **EMBED)
         for _ in range(options.rounds):
             for name, (allowed, override) in cases.items():
                 os.sched_setaffinity(0, allowed)  # the job and its Ray inherit it

@@ -1,6 +1,7 @@
-"""The other side of benchmarks/native.py: exports a model with random weights, and times it under `torch.compile`.
+"""The PyTorch side of the GPU benchmarks: exports a model with random weights as `model.onnx`.
 
-Arguments: the model's name, and a folder that holds `batch.npz` and gets `model.onnx`. It prints rows a second.
+With the model's name and a folder that holds `batch.npz`, it prints rows a second under `torch.compile`.
+With a device after those, it leaves `model.pt2` for Ray Data and Daft instead.
 """
 
 import sys
@@ -53,29 +54,55 @@ MODELS = {
 }
 
 
-def main(name: str, folder: Path) -> None:
+class Whole(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, *tensors):
+        return self.model.whole(*tensors)
+
+
+def exported(name: str, folder: Path, device: str) -> tuple[Whole, tuple]:
+    """Leaves the model in fp32 as ONNX. Gives it as it runs on the device, with a small batch."""
     torch.manual_seed(0)
-    model, batch = (
-        MODELS[name]().eval(),
-        {key: torch.tensor(array) for key, array in np.load(folder / "batch.npz").items()},
-    )
-    example, axes = tuple(tensor[:2] for tensor in batch.values()), {0: "rows", 1: "tokens"}
+    model = MODELS[name]().eval()
     if isinstance(model, Classifier):
-        example, axes = (example[0].permute(0, 3, 1, 2) / 255,), {0: "rows"}
+        batch, axes = {"pixel_values": torch.zeros(2, 224, 224, 3, dtype=torch.uint8)}, {0: "rows"}
+        example = (batch["pixel_values"].permute(0, 3, 1, 2) / 255,)
+    else:
+        mask = torch.ones(2, 8, dtype=torch.int64).tril(6)
+        batch, axes = {"input_ids": mask.clone(), "attention_mask": mask}, {0: "rows", 1: "tokens"}
+        example = tuple(batch.values())
     names = {"input_names": list(batch), "dynamic_axes": dict.fromkeys(batch, axes)}
     torch.onnx.export(model, example, folder / "model.onnx", dynamo=False, opset_version=17, **names)
-    run, turns = model.whole, 2
-    if torch.cuda.is_available():
+    if device == "cuda":
         model.half().cuda().to(memory_format=torch.channels_last)
-        run, turns, batch = torch.compile(model.whole), 200, {key: tensor.cuda() for key, tensor in batch.items()}
+    return Whole(model).eval(), tuple(tensor.to(device) for tensor in batch.values())
+
+
+def save_for_peers(name: str, folder: Path, device: str) -> None:
+    """As a program that needs PyTorch alone, since transformers would hold their tokenizer back."""
+    model, example = exported(name, folder, device)
+    axes = dict.fromkeys(range(len(example)), torch.export.Dim.AUTO)  # the rows, and a text's tokens
+    program = torch.export.export(model, example, dynamic_shapes=((axes,) * len(example),))
+    torch.export.save(program, folder / "model.pt2")
+
+
+def time_compiled(name: str, folder: Path) -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    run, turns = exported(name, folder, device)[0], 2
+    batch = [torch.tensor(array, device=device) for array in np.load(folder / "batch.npz").values()]
+    if device == "cuda":
+        run, turns = torch.compile(run), 200
     with torch.inference_mode():
         for _ in range(2):  # the first compiles
             started = time.perf_counter()
             for _ in range(turns):
-                result = run(**batch)
+                result = run(*batch)
             result.cpu()
     print(turns * len(result) / (time.perf_counter() - started))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    (save_for_peers if sys.argv[3:] else time_compiled)(sys.argv[1], Path(sys.argv[2]), *sys.argv[3:])

@@ -61,13 +61,11 @@ def _onnx_runtime(task: Task) -> Callable[..., np.ndarray]:
 def _pytorch(task: Task) -> Callable[..., np.ndarray]:
     import torch
 
-    from benchmarks import torch_rival
-
-    model = torch_rival.loaded(Path(task.model), task.torch)
+    model = torch.export.load(Path(task.model, "model.pt2")).module()
 
     @torch.inference_mode()
     def run(*arrays: np.ndarray) -> np.ndarray:
-        result = model.whole(*(torch.tensor(array, device=task.torch) for array in arrays))
+        result = model(*(torch.tensor(array, device=task.torch) for array in arrays))
         return (result.argmax(1) if task.kind == "images" else result).cpu().numpy()
 
     return run
