@@ -20,7 +20,7 @@ class Post:
         self._closed = False
 
     def send(self, rank: int, key: Hashable, message: Any) -> None:
-        """Returns at once."""
+        """Does not wait for the rank to ask for it."""
         if rank == self.rank:
             self.deliver(key, message)
         else:

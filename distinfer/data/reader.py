@@ -12,7 +12,7 @@ import pyarrow as pa
 from distinfer.data.ahead import ahead
 from distinfer.data.arrays import one_value
 from distinfer.data.formats import FORMATS
-from distinfer.data.formats.base import ReadBlock, Unreadable, too_large
+from distinfer.data.formats.base import ReadBlocks, Unreadable, too_large
 from distinfer.data.formats.text import BadRecord
 from distinfer.data.input_file import InputFile
 from distinfer.data.shards import Place, Segment
@@ -78,10 +78,11 @@ class Reader:
     def __init__(self, schema: pa.Schema) -> None:
         self._schema = schema
         self._stamp: Stamp | None = None
-        self._read_block: ReadBlock = lambda number: ()
+        self._read_blocks: ReadBlocks = lambda numbers: iter(())
         self._batches: Iterator[pa.RecordBatch] = iter(())
         self._held: pa.RecordBatch | None = None
         self._position = 0  # of the first row that is held
+        self._next_block = 0  # the first that `_batches` does not cover
 
     def windows(self, segments: Iterable[Segment], rows: int, share: float = 1) -> Iterator[Window]:
         """A window ends after `rows`, or sooner where they fill that `share` of the usual bound on bytes."""
@@ -131,11 +132,13 @@ class Reader:
     def _read(self, segment: Segment, is_last: bool = True) -> Iterator[pa.RecordBatch]:
         file = segment.file
         try:
-            self._seek(file, segment.start)
+            starts = [0, *accumulate(file.blocks)]
+            self._seek(file, starts, segment.start)
             while self._position < segment.stop:
                 batch = self._held if self._held is not None else next(self._batches, None)
                 if batch is None:
-                    raise Unreadable("it holds fewer rows than it says")
+                    self._ask_for(file, range(self._next_block, bisect.bisect_left(starts, segment.stop)))
+                    continue
                 skipped = max(0, segment.start - self._position)
                 end = min(batch.num_rows, segment.stop - self._position)
                 self._held = batch.slice(end) if end < batch.num_rows else None
@@ -151,17 +154,20 @@ class Reader:
                     _require_unchanged(file, file.store.stamp(file.stamp.path))
             raise JobFailed(f"cannot read {file.stamp.path}: {file.store.explain(error)}") from None
 
-    def _seek(self, file: InputFile, row: int) -> None:
-        starts = [0, *accumulate(file.blocks)]
+    def _ask_for(self, file: InputFile, blocks: range) -> None:
+        """No more than the segment needs, since a format may read all of them in advance."""
+        if not (numbers := [number for number in blocks if file.blocks[number]]):
+            raise Unreadable("it holds fewer rows than it says")
+        self._batches, self._next_block = self._read_blocks(numbers), blocks.stop
+
+    def _seek(self, file: InputFile, starts: Sequence[int], row: int) -> None:
         block, is_open = bisect.bisect_right(starts, row) - 1, file.stamp == self._stamp
         if not is_open:
             source = file.store.open(file.stamp.path)
             _require_unchanged(file, file.store.stamp(file.stamp.path, source))
-            self._read_block, self._stamp = FORMATS[file.format].open(file, source, self._schema), file.stamp
+            self._read_blocks, self._stamp = FORMATS[file.format].open(file, source, self._schema), file.stamp
         if not (is_open and starts[block] <= self._position <= row):
-            numbers = (number for number in range(block, len(file.blocks)) if file.blocks[number])
-            self._batches = chain.from_iterable(map(self._read_block, numbers))
-            self._held, self._position = None, starts[block]
+            self._batches, self._held, self._position, self._next_block = iter(()), None, starts[block], block
 
     def _conformed(self, batch: pa.RecordBatch, file: InputFile) -> pa.RecordBatch:
         if batch.schema.equals(self._schema):

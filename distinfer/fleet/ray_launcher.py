@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import secrets
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
@@ -13,6 +14,7 @@ import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from distinfer.comm.neighbours import Neighbours
 from distinfer.comm.post import Post
 from distinfer.errors import DistinferError, Lost, Refused, one_line
 from distinfer.fleet.futures import OpenCalls, mapped
@@ -25,8 +27,9 @@ _REACH_SECONDS = 60
 
 
 class _Rank:
-    def __init__(self, rank: int, cores: int) -> None:
+    def __init__(self, rank: int, cores: int, secret: bytes) -> None:
         self._post, self._met = Post(rank, self._carry), threading.Event()
+        self._neighbours = Neighbours(rank, secret, self._post.deliver)
         self._worker = Worker(cores, self._post)
 
     async def meet(self, peers: list[Any]) -> None:
@@ -34,8 +37,9 @@ class _Rank:
         self._met.set()
 
     def _carry(self, rank: int, key: Hashable, message: Any) -> None:
-        self._met.wait()
-        self._peers[rank].deliver.remote(key, message)
+        if not self._neighbours.send(rank, key, message):
+            self._met.wait()
+            self._peers[rank].deliver.remote(key, message)
 
     async def deliver(self, key: Hashable, message: Any) -> None:
         self._post.deliver(key, message)
@@ -109,12 +113,13 @@ class RayLauncher:
             bundle = next(number for number, members in enumerate(bundles) if rank in members)
             self._unfit.add(placement_group_table(group)["bundles_to_node_id"][bundle])
 
+        secret = secrets.token_bytes(32)
         actors = {
             rank: self._actors.options(
                 num_cpus=slot.cpus,
                 num_gpus=math.floor(1000 * demand.gpus(len(bundle)) / len(bundle)) / 1000,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, number),
-            ).remote(rank, max(1, int(slot.cpus)))
+            ).remote(rank, max(1, int(slot.cpus)), secret)
             for number, bundle in enumerate(bundles)
             for rank in bundle
         }

@@ -20,12 +20,10 @@ from distinfer.errors import Refused, TryLater, one_line
 _AT = ("cluster",)
 _CONNECT_SECONDS = 10
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
-# Only batches in flight and pieces of files pass through it, so Ray's third of all memory is not needed.
+# At most batches in flight and pieces of files pass through it, so Ray's third of all memory is not needed.
 _OBJECT_STORE_BYTES = 512 << 20
 # Nobody reads its metrics, and it would start a worker for every core where a replica takes many.
 _LEAN = dict.fromkeys(("enable_metrics_collection", "enable_worker_prestart", "prestart_worker_first_driver"), False)
-# Tensors between CPU ranks travel faster inside the call than through the object store.
-_DIRECT_TENSORS = {"RAY_max_direct_call_object_size": str(8 << 20), "RAY_task_rpc_inlined_bytes_limit": str(64 << 20)}
 
 
 @contextmanager
@@ -60,7 +58,7 @@ def local_ray(**resources: Any) -> Iterator[str]:
     if ray.is_initialized():
         raise Refused("this process is connected to Ray already; set cluster to 'auto' to use that", _AT)
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    with mock.patch.dict(os.environ, token | _DIRECT_TENSORS), _loopback_only(), fresh_token():
+    with mock.patch.dict(os.environ, token), _loopback_only(), fresh_token():
         options = {"num_cpus": count_cores(), "object_store_memory": _OBJECT_STORE_BYTES, **_QUIET, **resources}
         with ExitStack() as stack:
             stack.enter_context(_ending_with_us())

@@ -101,7 +101,7 @@ class Study:
             plan = replace(analysis, lowering=lowering).plan(self._programs[1])
         except RowFault as fault:
             raise Refused(f"collecting the shapes of inner tensors failed: {fault}", ("model",)) from None
-        window_rows = sizing.window_rows(reference, rules, variant.on_gpu, binding.has_python)
+        window_rows = sizing.window_rows(reference, rules, variant.on_gpu, self._machine.cores, binding.has_python)
         safeguards, rows = self._safeguards(variant, plan), len(reference.sample.rows)
         return Draft(
             key,

@@ -25,6 +25,7 @@ _BATCH_BYTES = {False: 512 << 10, True: 32 << 20}
 _MOST_ROWS = {False: 4096, True: 16_384}
 _TINY_MODEL_BYTES = 1 << 20  # so cheap that a small batch would be all overhead
 _OUTPUT_BYTES = _WINDOW_BYTES = 64 << 20
+_WINDOW_BYTES_A_CORE = 5 << 20  # enough to keep a CPU busy, where nothing is sorted
 _SORTED_ROWS = {False: 4096, True: 32_768}
 _MOST_WINDOW_ROWS = 65_536
 _PYTHON_WINDOW_ROWS = 4096  # a step may be slow, and shows no progress inside a window
@@ -55,9 +56,10 @@ def batch_rules(
     return BatchRules(reference.mode, max(rows, reference.fewest_rows), reference.fewest_rows, tokens, sequences)
 
 
-def window_rows(reference: Reference, rules: BatchRules, on_gpu: bool, has_python: bool) -> int:
+def window_rows(reference: Reference, rules: BatchRules, on_gpu: bool, cores: int, has_python: bool) -> int:
     """How many rows are sorted together: enough to keep padding low, within a bound on memory."""
-    fitting = _WINDOW_BYTES // (mean_bytes(reference.sample.rows) + mean_bytes(reference.expected))
+    most_bytes = _WINDOW_BYTES if on_gpu or rules.sequences else min(_WINDOW_BYTES, cores * _WINDOW_BYTES_A_CORE)
+    fitting = most_bytes // (mean_bytes(reference.sample.rows) + mean_bytes(reference.expected))
     rows = max(1, min(fitting, _SORTED_ROWS[on_gpu] if rules.sequences else _MOST_WINDOW_ROWS))
     rows = min(rows, _PYTHON_WINDOW_ROWS) if has_python else rows
     return rows if rules.tokens else max(1, rows // rules.most_rows) * rules.most_rows

@@ -1,13 +1,13 @@
 """Arrow IPC files and streams, and Feather. The blocks are record batches."""
 
 import os
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 
 import pyarrow as pa
 import pyarrow.ipc
 
-from distinfer.data.formats.base import Contents, Format, ReadBlock
+from distinfer.data.formats.base import Contents, Format, ReadBlocks
 from distinfer.data.input_file import InputFile
 from distinfer.data.storage import Stamp, Store
 from distinfer.job.storage import Input
@@ -24,7 +24,7 @@ class Arrow(Format):
             batches = _Batches(mapped, None)
             return Contents(stamp, batches.schema, tuple(b.num_rows for b in _Batches(mapped, [0]).all()), stamp.size)
 
-    def open(self, file: InputFile, source: pa.NativeFile, wanted: pa.Schema) -> ReadBlock:
+    def open(self, file: InputFile, source: pa.NativeFile, wanted: pa.Schema) -> ReadBlocks:
         fields = [number for number, name in enumerate(_Batches(source, None).schema.names) if name in wanted.names]
         # Mapped pages stay with the process until the file ends, but unlike a copy the system can take them back.
         if not file.store.is_remote and file.nbytes > _LARGE_BLOCK_BYTES * len(file.blocks):
@@ -55,7 +55,10 @@ class _Batches:
         else:
             yield from self._reader
 
-    def read(self, number: int) -> list[pa.RecordBatch]:
+    def read(self, numbers: Sequence[int]) -> Iterator[pa.RecordBatch]:
+        return chain.from_iterable(map(self._block, numbers))
+
+    def _block(self, number: int) -> list[pa.RecordBatch]:
         if isinstance(self._reader, pa.ipc.RecordBatchFileReader):
             return [self._reader.get_batch(number)]
         if number < self._next:

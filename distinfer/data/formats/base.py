@@ -1,7 +1,7 @@
 """What every format is. A file is a run of blocks, such as row groups, and reading can start at any of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -12,8 +12,8 @@ from distinfer.data.storage import Stamp, Store
 from distinfer.errors import byte_size
 from distinfer.job.storage import Input
 
-# From a block's number to its rows. Blocks that are asked for in rising order cost one pass at most.
-ReadBlock = Callable[[int], Iterable[pa.RecordBatch]]
+# From the numbers of blocks to their rows. Blocks that are asked for in rising order cost one pass at most.
+ReadBlocks = Callable[[Sequence[int]], Iterator[pa.RecordBatch]]
 
 
 class Unreadable(Exception):
@@ -43,7 +43,7 @@ class Format(ABC):
     def inspect(self, store: Store, listed: Stamp, options: Input) -> Contents: ...
 
     @abstractmethod
-    def open(self, file: InputFile, source: pa.NativeFile, wanted: pa.Schema) -> ReadBlock:
+    def open(self, file: InputFile, source: pa.NativeFile, wanted: pa.Schema) -> ReadBlocks:
         """The batches have those of the `wanted` columns that the file has, in types that cast to theirs."""
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from distinfer.data.formats.base import Contents, Format, ReadBlock, Unreadable
+from distinfer.data.formats.base import Contents, Format, ReadBlocks, Unreadable
 from distinfer.data.formats.cells import converted, inferred, is_convertible, points_in
 from distinfer.data.formats.dialect import Dialect, doubtful_point, find_dialect
 from distinfer.data.formats.findings import Findings
@@ -72,23 +72,22 @@ class Delimited(Format):
         notes = found.notes(stamp.path)
         return Contents(stamp, schema, tuple(found.blocks), found.offsets[-1], layout, notes, why_text=found.why_text)
 
-    def open(self, file: InputFile, source: pa.NativeFile, wanted: pa.Schema) -> ReadBlock:
+    def open(self, file: InputFile, source: pa.NativeFile, wanted: pa.Schema) -> ReadBlocks:
         layout, options, text = file.layout, file.options, Text(source, file.stamp, file.options)
         fields = [field for field in wanted if field.name in layout.names]
         places = [layout.names.index(field.name) for field in fields]
 
-        def read(number: int) -> list[pa.RecordBatch]:
-            start, stop = layout.offsets[number : number + 2]
-            parse = partial(_Rows, text.read(start, stop - start), layout.dialect, len(layout.names), options)
+        def table_of(number: int, data: bytes) -> pa.Table:
+            parse = partial(_Rows, data, layout.dialect, len(layout.names), options)
             if len(table := parse(places or [0]).table) != file.blocks[number]:
                 table = parse().filled().select(places or [0])  # only all columns tell which rows are empty
             columns = {
                 field.name: converted(cells, field.type, layout.dialect)
                 for field, cells in zip(fields, table.columns, strict=False)
             }
-            return list((pa.table(columns) if columns else table.select([])).to_batches())
+            return pa.table(columns) if columns else table.select([])
 
-        return read
+        return partial(text.parsed, layout.offsets, table_of)
 
 
 class _Rows:

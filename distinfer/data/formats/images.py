@@ -1,9 +1,11 @@
 """Image files, each of which is one row."""
 
+from collections.abc import Iterator, Sequence
+
 import pyarrow as pa
 
 from distinfer.data.arrays import one_value
-from distinfer.data.formats.base import Contents, Format, ReadBlock
+from distinfer.data.formats.base import Contents, Format, ReadBlocks
 from distinfer.data.input_file import InputFile
 from distinfer.data.storage import Stamp, Store
 from distinfer.job.storage import Input
@@ -17,9 +19,9 @@ class Images(Format):
         oversized = {"image": listed.size} if listed.size > options.max_row_size else {}
         return Contents(listed, _SCHEMA, (1,), listed.size, oversized=oversized)
 
-    def open(self, file: InputFile, source: pa.NativeFile, wanted: pa.Schema) -> ReadBlock:
-        def read(number: int) -> list[pa.RecordBatch]:
+    def open(self, file: InputFile, source: pa.NativeFile, wanted: pa.Schema) -> ReadBlocks:
+        def read(numbers: Sequence[int]) -> Iterator[pa.RecordBatch]:
             data = source.read_at(source.size(), 0) if "image" in wanted.names else b""
-            return [pa.RecordBatch.from_arrays([one_value(file.stamp.path), one_value(data)], schema=_SCHEMA)]
+            yield pa.RecordBatch.from_arrays([one_value(file.stamp.path), one_value(data)], schema=_SCHEMA)
 
         return read

@@ -10,7 +10,7 @@ import pyarrow.json
 
 from distinfer.data.column_types import leaves, map_type
 from distinfer.data.formats import json_values
-from distinfer.data.formats.base import Contents, Format, ReadBlock, Unreadable
+from distinfer.data.formats.base import Contents, Format, ReadBlocks, Unreadable
 from distinfer.data.formats.findings import Findings
 from distinfer.data.formats.text import BadRecord, Text
 from distinfer.data.formats.text_types import LONG_INTEGER, MOST_EXACT
@@ -38,18 +38,17 @@ class JsonLines(Format):
         layout, notes = _Layout(tuple(found.types), tuple(found.offsets)), found.notes(stamp.path)
         return Contents(stamp, pa.schema(found.types), tuple(found.blocks), found.offsets[-1], layout, notes)
 
-    def open(self, file: InputFile, source: pa.NativeFile, wanted: pa.Schema) -> ReadBlock:
+    def open(self, file: InputFile, source: pa.NativeFile, wanted: pa.Schema) -> ReadBlocks:
         text = Text(source, file.stamp, file.options)
         schema = pa.schema([field for field in wanted if field.name in file.layout.names])
 
-        def read(number: int) -> list[pa.RecordBatch]:
-            start, stop = file.layout.offsets[number : number + 2]
-            table = _parsed(data := text.read(start, stop - start), schema)
+        def table_of(number: int, data: bytes) -> pa.Table:
+            table = _parsed(data, schema)
             if table is None or len(table) != file.blocks[number]:
                 table = json_values.table(json_values.parse(data, file.options)[0], schema)
-            return list(table.to_batches())
+            return table
 
-        return read
+        return partial(text.parsed, file.layout.offsets, table_of)
 
 
 def _whole(data: bytes, ended: bool) -> int:

@@ -1,13 +1,14 @@
 """Parquet, whose blocks are row groups."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from distinfer.data.column_types import leaves
-from distinfer.data.formats.base import Contents, Format, ReadBlock
+from distinfer.data.formats.base import Contents, Format, ReadBlocks
 from distinfer.data.input_file import InputFile
 from distinfer.data.storage import Stamp, Store
 from distinfer.job.storage import Input
@@ -44,7 +45,7 @@ class Parquet(Format):
         rows, nbytes = tuple(group.num_rows for group in groups), sum(group.total_byte_size for group in groups)
         return Contents(stamp, schema, rows, nbytes, int96, oversized=oversized)
 
-    def open(self, file: InputFile, source: pa.NativeFile, wanted: pa.Schema) -> ReadBlock:
+    def open(self, file: InputFile, source: pa.NativeFile, wanted: pa.Schema) -> ReadBlocks:
         coarse = any("timestamp[us" in str(wanted.field(name).type) for name in file.layout if name in wanted.names)
         unit = "us" if coarse else None
         reader = _opened(source, None, unit, buffer_bytes=_BUFFER_BYTES[file.store.is_remote])
@@ -59,10 +60,14 @@ class _RowGroups:
         varies = rows > _FIRST_VARYING_ROWS and not all(map(pa.types.is_primitive, wanted.types))
         self._rows, self._most = (_FIRST_VARYING_ROWS, _MOST_VARYING_ROWS) if varies else (_MOST_ROWS, _MOST_ROWS)
 
-    def read(self, number: int) -> Iterator[pa.RecordBatch]:
+    def read(self, numbers: Sequence[int]) -> Iterator[pa.RecordBatch]:
+        return chain.from_iterable(map(self._group, numbers))
+
+    def _group(self, number: int) -> Iterator[pa.RecordBatch]:
         group = self._reader.metadata.row_group(number)
+        is_large = group.total_byte_size > _BATCH_BYTES  # enough to share its columns among the cores
         most = min(self._most, _rows_that_fit(group.num_rows, group.total_byte_size))
-        for batch in self._reader.iter_batches(min(self._rows, most), [number], self._names, use_threads=False):
+        for batch in self._reader.iter_batches(min(self._rows, most), [number], self._names, use_threads=is_large):
             fitting = _rows_that_fit(batch.num_rows, batch.get_total_buffer_size())
             self._rows = min(most, self._rows * _GROWTH, max(fitting, _FIRST_VARYING_ROWS))
             self._reader.reader.set_batch_size(self._rows)

@@ -3,7 +3,7 @@
 import codecs
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass
 
 import pyarrow as pa
@@ -71,6 +71,14 @@ class Text:
             raise Unreadable(f"it is not {self._options.encoding}: {one_line(error)}; {_ENCODING_ADVICE}") from None
         self._position += len(data)
         return data
+
+    def parsed(
+        self, offsets: Sequence[int], parse: Callable[[int, bytes], pa.Table], numbers: Sequence[int]
+    ) -> Iterator[pa.RecordBatch]:
+        """Blocks are read in turn, and parsed side by side."""
+        blocks = ((number, self.read(offsets[number], offsets[number + 1] - offsets[number])) for number in numbers)
+        for table in ahead(lambda block: parse(*block), blocks):
+            yield from table.to_batches()
 
     def _decoded(self) -> pa.NativeFile:
         stream = pa.BufferedInputStream(self._source.get_stream(0, self._source.size()), BLOCK_BYTES)
