@@ -14,7 +14,6 @@ from PIL import Image
 from benchmarks.peers.functions import MAX_LENGTH, MEAN, STD
 from tests.support import data, jobs, models
 
-
 EMBED = {"feed": [{"text": "text", "max_length": MAX_LENGTH}], "fetch": jobs.EMBED["fetch"]}
 CLASSIFY = {
     "feed": [{"image": "image", "resize": 256, "crop": 224, "mean": MEAN, "std": STD}],

@@ -87,11 +87,15 @@ def entrants_for(workload: Workload, task: dict, options: argparse.Namespace) ->
         if title not in options.without
     ]
     if "torch" not in task:
-        entrants.append(Entrant("no runner", partial(run_peer, workloads.BARE, task, options.timeout), workload.tolerance))
+        entrants.append(
+            Entrant("no runner", partial(run_peer, workloads.BARE, task, options.timeout), workload.tolerance)
+        )
     for title, overrides in workload.ours.items():
         tolerance = LOW_PRECISION_TOLERANCE if "precision=auto" in overrides else workload.tolerance
         for cache in ("cold", "warm"):
-            entrants.append(Entrant(f"{title}, {cache}", partial(run_ours, overrides, cache == "cold"), tolerance, True))
+            entrants.append(
+                Entrant(f"{title}, {cache}", partial(run_ours, overrides, cache == "cold"), tolerance, True)
+            )
     return entrants
 
 
@@ -123,7 +127,8 @@ def race(name: str, workload: Workload, folder: Path, options: argparse.Namespac
         if "torch" not in task:
             alone = task | {"settings": {"engine": True}}
             engine_seconds.append(float(run_peer(workloads.BARE, alone, options.timeout, full).output))
-    print(f"\n{name}: {workload.rows:,} rows, {len(np.unique(expected[:100_000, 0])):,} different results among the first")
+    # Runners that all gave one answer would agree on nothing.
+    print(f"\n{name}: {workload.rows:,} rows, with {len(np.unique(expected[:, 0])):,} different results")
     report(workload, entrants, median(engine_seconds) if engine_seconds else None)
 
 
@@ -171,7 +176,12 @@ def main() -> None:
     for name in options.names or usual:
         rows = max(2 * FEW_ROWS, round(known[name].rows * options.share))
         with tempfile.TemporaryDirectory() as folder:
-            race(name, replace(known[name], rows=rows, files=min(known[name].files, rows // FEW_ROWS)), Path(folder), options)
+            race(
+                name,
+                replace(known[name], rows=rows, files=min(known[name].files, rows // FEW_ROWS)),
+                Path(folder),
+                options,
+            )
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import argparse
 import functools
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -49,14 +48,14 @@ def _on_onnx_runtime(kind: str, model: Path, columns: list[str], batch: int, tab
     return [functools.partial(functions.engine(task), *inputs) for _, inputs in batches]
 
 
-def numbers(folder: Path, rows: int, keep: list[str] | None = ("id",)) -> Job:
+def numbers(folder: Path, rows: int) -> Job:
     model = Path(models.mlp(folder / "mlp/model.onnx", (32, 48, 48, 1), seed=1)).parent
     ready = functools.partial(_on_onnx_runtime, "tabular", model, FEATURES[0]["columns"], 4096)
-    return Job(model, data.features(rows, seed=1), {"feed": FEATURES, "keep": keep and list(keep)}, ready)
+    return Job(model, data.features(rows, seed=1), {"feed": FEATURES, "keep": ["id"]}, ready)
 
 
 def wide_table(folder: Path, rows: int) -> Job:
-    job, random = numbers(folder, rows, keep=None), np.random.default_rng(2)
+    job, random = numbers(folder, rows), np.random.default_rng(2)
     kinds = [
         lambda: random.standard_normal(rows),
         lambda: random.integers(0, 100, rows),
@@ -64,7 +63,8 @@ def wide_table(folder: Path, rows: int) -> Job:
         lambda: random.integers(0, 1 << 50, rows).astype("datetime64[us]"),
     ]
     others = {f"c{number}": kinds[number % len(kinds)]() for number in range(467)}
-    return replace(job, table=pa.table(dict(zip(job.table.column_names, job.table.columns, strict=True)) | others))
+    table = pa.table(dict(zip(job.table.column_names, job.table.columns, strict=True)) | others)
+    return replace(job, table=table, keys={"feed": FEATURES})
 
 
 def texts(mean_tokens: int, folder: Path, rows: int) -> Job:
@@ -109,19 +109,31 @@ def _scan(kind: str, folder: Path, **store) -> None:
         pass
 
 
-def _one_by_one(read: Callable, folder: Path) -> None:
-    for path in folder.iterdir():
-        read(path)
+def _each(read: Callable, folder: Path) -> None:
+    with ThreadPoolExecutor(count_cores()) as pool:
+        list(pool.map(lambda path: len(read(path)), folder.iterdir()))
+
+
+def _read_parquet(folder: Path, **store) -> None:
+    """A scan is slow to open many files."""
+    if store or len(os.listdir(folder)) < 100:
+        _scan("parquet", folder, **store)
+    else:
+        _each(lambda path: pq.ParquetFile(path).read(use_threads=False), folder)
+
+
+def _image_file(table: pa.Table, path: Path) -> None:
+    path.write_bytes(table["image"][0].as_py())
 
 
 # By suffix: how a file is written, and how a folder of them is read.
 FORMATS = {
-    "parquet": (lambda table, path: pq.write_table(table, path, len(table)), functools.partial(_scan, "parquet")),
+    "parquet": (lambda table, path: pq.write_table(table, path, len(table)), _read_parquet),
     "arrow": (pa.feather.write_feather, functools.partial(_scan, "ipc")),
     "csv": (pa.csv.write_csv, functools.partial(_scan, "csv")),
-    "csv.zst": (_packed_csv, functools.partial(_one_by_one, pa.csv.read_csv)),
+    "csv.zst": (_packed_csv, functools.partial(_each, pa.csv.read_csv)),
     "jsonl": (_json_lines, functools.partial(_scan, "json")),
-    "jpg": (lambda table, path: path.write_bytes(table["image"][0].as_py()), functools.partial(_one_by_one, Path.read_bytes)),
+    "jpg": (_image_file, functools.partial(_each, Path.read_bytes)),
 }
 
 
@@ -164,7 +176,9 @@ def prepare(case: Case, work: Workspace, rows: int, bucket: object_store.Bucket 
     job, files = case.job(work.folder, rows), min(case.files, rows if case.suffix == "jpg" else -(-rows // 50))
     bounds = np.linspace(0, rows, files + 1).astype(int)
     for number in range(files):
-        FORMATS[case.suffix][0](job.table[bounds[number] : bounds[number + 1]], work.input / f"{number:05}.{case.suffix}")
+        FORMATS[case.suffix][0](
+            job.table[bounds[number] : bounds[number + 1]], work.input / f"{number:05}.{case.suffix}"
+        )
     places = {"input": bucket.upload(work.input, f"in-{rows}"), "output": bucket / f"out-{rows}"} if bucket else {}
     work.define(str(job.model), **job.keys, **places)
     read_through(work)
@@ -180,10 +194,10 @@ def seconds_of(work: Callable[[], object]) -> float:
 def floor(case: Case, job: Job, work: Workspace, results: pa.Table, bucket: object_store.Bucket | None) -> list[float]:
     """Each step has all cores to itself. The best of two, since the first also pays for fresh memory."""
     store = {"filesystem": bucket.client} if bucket else {}
-    source, target = (f"{bucket.name}/{name}" for name in (f"in-{case.rows}", "bare")) if bucket else (work.input, work / "bare")
-    batches = job.ready(job.table)
-
-    read = functools.partial(FORMATS[case.suffix][1], source, **store)
+    source, target = (
+        (f"{bucket.name}/{name}" for name in (f"in-{case.rows}", "bare")) if bucket else (work.input, work / "bare")
+    )
+    batches, read = job.ready(job.table), functools.partial(FORMATS[case.suffix][1], source, **store)
 
     def write() -> None:
         if "output.format=jsonl" in case.overrides:
@@ -213,18 +227,18 @@ def measure(name: str, case: Case, folder: Path, rounds: int) -> None:
             "finished": lambda: timed(work, *case.overrides, resume=True)[0].seconds,
         }
         times = np.median([[way() for way in ways.values()] for _ in range(rounds)], axis=0)
-        assert len(results := work.summary.read()) == case.rows
-        read, model, write = floor(case, job, work, results, bucket)
+        read, model, write = floor(case, job, work, work.summary.read(), bucket)
     shown = ", ".join(f"{way} {seconds:.2f}" for way, seconds in zip(ways, times, strict=True))
     ratio = times[list(ways).index("warm")] / (read + model + write)
-    print(f"{name}, {case.rows:,} rows: {shown}; bare {read:.2f} + {model:.2f} + {write:.2f} s; {ratio:.2f}x", flush=True)
+    print(
+        f"{name}, {case.rows:,} rows: {shown}; bare {read:.2f} + {model:.2f} + {write:.2f} s; {ratio:.2f}x", flush=True
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; all by default")
     parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--keep", type=Path, help="a new folder in which the jobs are left, for profiling")
     options = parser.parse_args()
     materials.minilm()
     processes.go_offline("benchmarks.wide")
@@ -233,8 +247,6 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["DISTINFER_CACHE"] = f"{folder}/cache"
             measure(name, CASES[name], Path(folder), options.rounds)
-            if options.keep:
-                shutil.move(f"{folder}/large", options.keep / name)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """The artefact cache: folders of files, keyed by content and verified before use."""
 
-import functools
 import hashlib
 import json
 import os
@@ -18,6 +17,7 @@ _MANIFEST = ".manifest.json"
 _MOST_BYTES = 32 << 30
 _CLOCK_SECONDS = 2.0  # the coarsest step of a file system's times
 _IDLE_SECONDS = 7 * 24 * 3600  # younger entries may belong to a running job
+_known_digests: dict[tuple[int | str, ...], str] = {}
 
 
 def digest(*parts: object) -> str:
@@ -26,20 +26,14 @@ def digest(*parts: object) -> str:
 
 
 def file_digest(path: str | Path) -> str:
-    """A process reads a file once, unless it has changed, or did so lately that another change might not show."""
-    now = os.stat(path)
-    is_settled = time.time() - now.st_ctime > _CLOCK_SECONDS
-    return _digest_once(path, now.st_ino, now.st_size, now.st_ctime_ns) if is_settled else _digest_now(path)
-
-
-@functools.lru_cache(4096)
-def _digest_once(path: str | Path, *stamp: int) -> str:
-    return _digest_now(path)
-
-
-def _digest_now(path: str | Path) -> str:
+    """A process reads a file again only if it has changed, or had so lately that another change might not show."""
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+        now, began = os.fstat(file.fileno()), time.time()
+        stamp = (now.st_dev, now.st_ino, now.st_size, now.st_ctime_ns, now.st_mtime_ns, os.fspath(path))
+        found = _known_digests.get(stamp) or hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    if began - now.st_ctime > _CLOCK_SECONDS:
+        _known_digests[stamp] = found
+    return found
 
 
 def _digests(paths: Mapping[str, str | Path]) -> dict[str, str]:

@@ -75,9 +75,11 @@ def test_plan_shows_the_work_and_writes_nothing(work, encoder):
 
 
 def test_small_job_loads_only_the_libraries_that_it_needs(job):
-    code = "import sys, distinfer; distinfer.submit(sys.argv[1]); print(*sys.modules)"
+    code = "import sys, distinfer; distinfer.submit(sys.argv[1], overwrite=True); print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", code, job.file], capture_output=True, text=True, check=True
     ).stdout.split()
     unneeded = {"ray", "cupy", "tensorrt_rtx_bindings", "pandas", "PIL", "tokenizers", "huggingface_hub", "onnxscript"}
     assert unneeded.intersection(loaded) == set()
+    again = subprocess.check_output([sys.executable, "-c", code, job.file], text=True).split()
+    assert {"onnx", "onnx_ir", "onnxruntime"}.intersection(again) == {"onnxruntime"}

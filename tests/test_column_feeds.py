@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import distinfer
-from tests.support import models
+from tests.support import data, models
 
 
 def echo(work, kind, column, **feed):
@@ -125,6 +125,16 @@ def test_columns_side_by_side(work):
     assert work.score(model, feed=[{**feed, "fill": 9}], max_failed=1)["y"][1].as_py() == [1.5, 9, 0]
     with pytest.raises(distinfer.Refused, match=r"2 numeric columns, but 'x' is float32\[\?, 3\]"):
         work.score(model, feed=[{"columns": ["a", "b"]}])
+
+
+def test_columns_side_by_side_from_several_row_groups(work):
+    model = models.from_text(work / "m.onnx", "(float[N, 2] x) => (float[N, 2] y) { y = Identity(x) }")
+    a, b = np.random.default_rng(0).integers(0, 1000, (2, 60_000)).astype(float)
+    b[45_001] = 1e300
+    data.write(work.input, {"a": pa.array(a, mask=np.arange(len(a)) == 20_003), "b": b}, row_group_size=20_000)
+    result = work.score(model, feed=[{"columns": ["a", "b"]}])
+    assert np.flatnonzero(result["_error"].is_valid()).tolist() == [20_003, 45_001]
+    assert result["y"].drop_null().to_pylist() == np.delete(np.stack([a, b], 1), [20_003, 45_001], 0).tolist()
 
 
 def test_constants_and_columns_by_name(work):

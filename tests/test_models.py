@@ -29,6 +29,32 @@ def test_external_data_linked_as_in_the_hubs_cache(work, mlp):
     assert_close(work.score("snapshot", table, feed=FEATURES)["score"], reference.tabular(mlp, table))
 
 
+@pytest.mark.parametrize("options", [{}, {**EXTERNAL, "location": "weights.bin"}])
+def test_model_that_is_saved_again_with_its_size_and_time_is_read_again(work, monkeypatch, options):
+    monkeypatch.setattr("distinfer.cache._CLOCK_SECONDS", 0)
+    table, folder = data.features(20), work / "model"
+    for seed in (0, 1):
+        fresh = models.mlp(work / f"{seed}/m.onnx", seed=seed, **options)
+        shutil.copytree(work / str(seed), folder, dirs_exist_ok=True)
+        for path in folder.iterdir():
+            os.utime(path, (0, 0))
+        assert_close(work.score("model", table, feed=FEATURES)["score"], reference.tabular(fresh, table))
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink, shutil.copy])
+def test_weights_inside_the_file_that_start_alike(work, link):
+    a, b = np.zeros((2, 32, 32), np.float32)
+    a[-1], b[-1] = 1, 2
+    graph = "(float[N, 32] x) => (float[N, 32] y) { h = MatMul(x, a)  y = MatMul(h, b) }"
+    model = onnx.load(models.from_text(work / "blobs/graph", graph, a=a, b=b))
+    # In a node, so that it comes first in the file, and no weight's place.
+    model.graph.node[0].doc_string = "\0" * 2000
+    onnx.save(model, work / "blobs/graph")
+    link(work / "blobs/graph", work / "m.onnx")
+    rows = np.random.default_rng(0).standard_normal((9, 32), np.float32)
+    assert_close(work.score("m.onnx", {"x": list(rows)})["y"], rows @ a @ b)
+
+
 def test_model_over_two_gigabytes(work, cache_folder):
     rows, width = 2_200_000, 256
     graph = "(int64[N] id) => (float[N, 256] y) { found = Gather(table, id)  y = Neg(found) }"
