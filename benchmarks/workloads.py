@@ -32,6 +32,7 @@ class Workload:
 
 
 def on_cpus(cores: int) -> dict[str, Workload]:
+    whole_files = {"rows_a_call": None, "settings": {"override_num_blocks": max(8, cores)}}
     return {
         "tabular": Workload(
             "tabular",
@@ -41,8 +42,8 @@ def on_cpus(cores: int) -> dict[str, Workload]:
             lambda folder: Path(models.mlp(folder / "model.onnx")).parent,
             {"feed": FEATURES, "device": "cpu"},
             {"distinfer": (), "distinfer on Ray": ("cluster=local",)},
-            {"columns": FEATURES[0]["columns"], "rows_a_call": 65_536, "batch": 2048, "workers": cores},
-            {RAY_DATA: {"settings": {"blocks": 8}}, DAFT: {}},
+            {"columns": FEATURES[0]["columns"], "rows_a_call": 65_536, "batch": 4096, "workers": cores},
+            {RAY_DATA: whole_files, DAFT: {"settings": {"scantask_max_parallel": cores, "default_morsel_size": 65_536}}},
         ),
         "text": Workload(
             "text",
@@ -53,7 +54,7 @@ def on_cpus(cores: int) -> dict[str, Workload]:
             materials.EMBED | {"device": "cpu"},
             {"distinfer": (), "distinfer, auto": ("precision=auto",)},
             {"columns": ["text"], "rows_a_call": 2000, "batch": 512, "workers": cores},
-            {RAY_DATA: {"settings": {"blocks": 8}}, DAFT: {}},
+            {RAY_DATA: whole_files, DAFT: {}},
         ),
         "images": Workload(
             "images",
@@ -63,8 +64,8 @@ def on_cpus(cores: int) -> dict[str, Workload]:
             materials.resnet50,
             materials.CLASSIFY | {"device": "cpu"},
             {"distinfer": ()},
-            {"columns": ["image"], "rows_a_call": 32, "batch": 4, "workers": cores},
-            {RAY_DATA: {"settings": {"blocks": 8}}, DAFT: {}},
+            {"columns": ["image"], "rows_a_call": 16, "batch": 2, "workers": cores},
+            {RAY_DATA: whole_files, DAFT: {}},
         ),
     }
 
@@ -91,7 +92,7 @@ def on_a_gpu(device: str, torch_python: str) -> dict[str, Workload]:
             materials.EMBED,
             ours,
             {"columns": ["text"], "rows_a_call": 8192, "batch": 32_768, "workers": 6, "torch": device},
-            {RAY_DATA: {"settings": {"blocks": 120}}, DAFT: {}},
+            {RAY_DATA: {"settings": {"override_num_blocks": 120}}, DAFT: {}},
             0.02,
         ),
         "gpu-images": Workload(
@@ -103,7 +104,7 @@ def on_a_gpu(device: str, torch_python: str) -> dict[str, Workload]:
             materials.CLASSIFY | {"feed": [image]},
             ours,
             {"columns": ["image"], "rows_a_call": 256, "batch": 256, "workers": 2, "torch": device},
-            {RAY_DATA: {"settings": {"blocks": 128}}, DAFT: {}},
+            {RAY_DATA: {"settings": {"override_num_blocks": 128}}, DAFT: {}},
             0.05,
         ),
     }

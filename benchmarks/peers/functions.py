@@ -22,7 +22,7 @@ class Task:
     input: str
     output: str
     columns: Sequence[str]
-    rows_a_call: int  # that the runner hands to the function
+    rows_a_call: int | None  # that the runner hands to the function; None for a whole block
     batch: int  # rows for the engine; for text, tokens
     workers: int  # calls of the function at once
     threads: int = 1  # of the engine, for each

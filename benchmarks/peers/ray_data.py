@@ -22,18 +22,21 @@ class Scorer:
 
 
 def main(task: Task) -> None:
-    ray.init(include_dashboard=False, log_to_driver=False, num_cpus=task.settings.get("cpus"))
-    ray.data.DataContext.get_current().enable_progress_bars = False
-    rows = ray.data.read_parquet(task.input, override_num_blocks=task.settings.get("blocks"))
+    ray.init(include_dashboard=False, log_to_driver=False)
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = False
+    context.use_datasource_v2 = False  # the newer reader joins small files into one block, which leaves cores idle
+    rows = ray.data.read_parquet(task.input, **task.settings)
     options = {"batch_size": task.rows_a_call, "fn_kwargs": {"task": task}, "zero_copy_batch": True}
-    if task.torch or task.settings.get("actors"):
+    if task.torch:
         if task.kind == "images":
             rows = rows.map_batches(decoded, batch_size=task.rows_a_call, batch_format="pyarrow")
         rows = rows.map_batches(
             Scorer,
             batch_format="numpy" if task.kind == "images" else "pyarrow",
             compute=ray.data.ActorPoolStrategy(size=task.workers),
-            **{"num_gpus": 0.99 / task.workers} if task.torch == "cuda" else {"num_cpus": 0.5},
+            num_gpus=0.99 / task.workers if task.torch == "cuda" else 0,
+            num_cpus=0,  # the cores are for reading, decoding and writing
             **options,
         )
     else:
