@@ -26,7 +26,7 @@ from distinfer.backends import devices
 from distinfer.job.settings import LOW_PRECISION_TOLERANCE
 from tests.support.jobs import Workspace
 
-FEW_ROWS = 16  # a job of so few is all start-up
+FEW_ROWS, FEW_FILES = 16, 8  # such a job is all start-up, that of its workers included
 
 
 @dataclass
@@ -101,7 +101,7 @@ def entrants_for(workload: Workload, task: dict, options: argparse.Namespace) ->
 
 def race(name: str, workload: Workload, folder: Path, options: argparse.Namespace) -> None:
     model, table = str(workload.model(folder / "model")), workload.table(workload.rows)
-    few = Workspace(folder / "few").define(model, table[:FEW_ROWS], keep=["id"], **workload.keys)
+    few = Workspace(folder / "few").define(model, table[:FEW_ROWS], FEW_FILES, keep=["id"], **workload.keys)
     full = Workspace(folder / "full").define(model, table, workload.files, keep=["id"], **workload.keys)
     del table
     task = workload.task | {"kind": workload.kind, "model": model}
@@ -115,21 +115,29 @@ def race(name: str, workload: Workload, folder: Path, options: argparse.Namespac
             except subprocess.SubprocessError as error:
                 if entrant.is_ours:
                     raise
-                print(f"{entrant.title} is left out: {error}", file=sys.stderr)
+                print(f"{entrant.title} is left out of {name}: {error}")
                 entrants.remove(entrant)
                 continue
             print(f"{name}: {entrant.title}: {entrant.full[-1].seconds:.2f} s", file=sys.stderr, flush=True)
             found = results_in(full, workload.rows, entrant.is_ours)
             expected = found if expected is None else expected
+            if entrant is entrants[0] and entrant.is_ours:
+                raise SystemExit("no other runner is left to compare with")
+            if error_of(np.roll(expected, 1, axis=0), expected) <= entrant.tolerance:
+                raise SystemExit("the results are so alike that rows out of place would pass")
             entrant.worst_error = max(error := error_of(found, expected), entrant.worst_error)
             if not error <= entrant.tolerance:
                 raise SystemExit(f"{entrant.title} differs from {entrants[0].title} by {error:.2g}")
         if "torch" not in task:
             alone = task | {"settings": {"engine": True}}
             engine_seconds.append(float(run_peer(workloads.BARE, alone, options.timeout, full).output))
-    # Runners that all gave one answer would agree on nothing.
-    print(f"\n{name}: {workload.rows:,} rows, with {len(np.unique(expected[:, 0])):,} different results")
+    print(f"\n{name}: {workload.rows:,} rows")
     report(workload, entrants, median(engine_seconds) if engine_seconds else None)
+
+
+def _ran_with(run: Run) -> str:
+    summary = json.loads(run.output)
+    return f"{summary['precision']} on {' and '.join(summary['backends'])}"
 
 
 def report(workload: Workload, entrants: list[Entrant], engine_seconds: float | None) -> None:
@@ -137,12 +145,12 @@ def report(workload: Workload, entrants: list[Entrant], engine_seconds: float | 
     against = "".join(f" against {peer.title} |" for peer in peers)
     print(f"| runner | seconds | start-up | rows/s once running | peak MB | difference |{against}")
     for own in entrants:
-        seconds = [run.seconds for run in own.full]
+        seconds, running = [run.seconds for run in own.full], own.seconds - own.start_seconds
         cells = [
-            own.title,
+            own.title + (f" ({_ran_with(own.full[-1])})" if own.is_ours else ""),
             f"{own.seconds:.2f} ({min(seconds):.2f} to {max(seconds):.2f})",
             f"{own.start_seconds:.2f}",
-            f"{(workload.rows - FEW_ROWS) / (own.seconds - own.start_seconds):,.0f}",
+            f"{(workload.rows - FEW_ROWS) / running:,.0f}" if running > 0 else "",
             f"{own.peak_bytes / 1e6:,.0f}",
             f"{own.worst_error:.1g}",
             *(f"{peer.seconds / own.seconds:.2f}x" for peer in peers),

@@ -227,7 +227,9 @@ def measure(name: str, case: Case, folder: Path, rounds: int) -> None:
             "finished": lambda: timed(work, *case.overrides, resume=True)[0].seconds,
         }
         times = np.median([[way() for way in ways.values()] for _ in range(rounds)], axis=0)
-        read, model, write = floor(case, job, work, work.summary.read(), bucket)
+        if len(results := work.summary.read()) != case.rows or work.summary.failed_rows:
+            raise SystemExit(f"{name}: rows are missing or have failed")
+        read, model, write = floor(case, job, work, results, bucket)
     shown = ", ".join(f"{way} {seconds:.2f}" for way, seconds in zip(ways, times, strict=True))
     ratio = times[list(ways).index("warm")] / (read + model + write)
     print(

@@ -43,7 +43,10 @@ def on_cpus(cores: int) -> dict[str, Workload]:
             {"feed": FEATURES, "device": "cpu"},
             {"distinfer": (), "distinfer on Ray": ("cluster=local",)},
             {"columns": FEATURES[0]["columns"], "rows_a_call": 65_536, "batch": 4096, "workers": cores},
-            {RAY_DATA: whole_files, DAFT: {"settings": {"scantask_max_parallel": cores, "default_morsel_size": 65_536}}},
+            {
+                RAY_DATA: whole_files,
+                DAFT: {"settings": {"scantask_max_parallel": cores, "default_morsel_size": 65_536}},
+            },
         ),
         "text": Workload(
             "text",

@@ -73,7 +73,8 @@ class Cache:
                 self.remove(key)
                 return None
             self._verified.add(key)
-            os.utime(folder)
+            with suppress(FileNotFoundError):  # another job may just have replaced it
+                os.utime(folder)
         return folder
 
     def require(self, key: str) -> Path:
@@ -156,5 +157,13 @@ class FileSet:
     def require(self, cache: Cache) -> dict[str, Path]:
         found = self.find(cache)
         if found is None:
-            raise JobFailed(f"{next(iter(self.paths.values()))} or a file that goes with it changed while the job ran")
+            raise self._changed()
         return found
+
+    def require_unchanged(self, found: Mapping[str, Path]) -> None:
+        """`found` is what `require` gave."""
+        if not FileSet(self.key, {name: str(path) for name, path in found.items()}).is_unchanged():
+            raise self._changed()
+
+    def _changed(self) -> JobFailed:
+        return JobFailed(f"{next(iter(self.paths.values()))} or a file that goes with it changed while the job ran")

@@ -21,7 +21,7 @@ def recall(cache: Cache, key: str, kind: type[T], usable: Callable[[T], bool] = 
         try:
             if usable(found := _adapter(kind).validate_json((folder / _FILE).read_bytes())[0]):
                 return found
-        except ValidationError:
+        except (ValidationError, FileNotFoundError):  # another job may just have replaced it
             pass
         cache.remove(key)
     return None

@@ -1,11 +1,16 @@
+import contextlib
 import os
+import pkgutil
 import shutil
+from unittest import mock
 
 import numpy as np
 import onnx
 import pytest
 
 import distinfer
+from distinfer.job.model import Model
+from distinfer.models.locate import locate_model
 from tests.support import data, models, reference
 from tests.support.jobs import EMBED, FEATURES, assert_close
 
@@ -53,6 +58,38 @@ def test_weights_inside_the_file_that_start_alike(work, link):
     link(work / "blobs/graph", work / "m.onnx")
     rows = np.random.default_rng(0).standard_normal((9, 32), np.float32)
     assert_close(work.score("m.onnx", {"x": list(rows)})["y"], rows @ a @ b)
+
+
+@contextlib.contextmanager
+def replacing_after(function, path, new):
+    read = pkgutil.resolve_name(function)
+    with mock.patch(function, lambda *given, **more: (read(*given, **more), shutil.copy(new, path))[0]):
+        yield
+
+
+def test_model_that_is_replaced_while_it_is_studied_spoils_nothing(work, mlp):
+    table, path, new = data.features(20), shutil.copy(mlp, work / "m.onnx"), models.mlp(work / "new.onnx", seed=1)
+    with (
+        replacing_after("distinfer.fleet.study.load_programs", path, new),
+        pytest.raises(distinfer.JobFailed, match="changed while the job ran"),
+    ):
+        work.score("m.onnx", table, feed=FEATURES)
+    shutil.copy(mlp, path)
+    assert_close(work.score("m.onnx", feed=FEATURES)["score"], reference.tabular(mlp, table))
+
+
+def test_model_that_is_replaced_while_it_is_parsed_keeps_no_old_signature(work, mlp):
+    model = Model(path=shutil.copy(mlp, work / "m.onnx"))
+    with replacing_after("distinfer.models.loading.load", model.path, models.mlp(work / "new.onnx", (16, 1))):
+        locate_model(model, None)
+    assert locate_model(model, None).signature.inputs["x"].shape == (None, 16)
+
+
+def test_file_whose_name_is_not_text(work, mlp):
+    (work / "model").mkdir()
+    shutil.copy(mlp, work / os.fsdecode(b"model/mod\xe8le.onnx"))
+    table = data.features(20)
+    assert_close(work.score("model", table, feed=FEATURES)["score"], reference.tabular(mlp, table))
 
 
 def test_model_over_two_gigabytes(work, cache_folder):

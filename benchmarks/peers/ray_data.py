@@ -41,7 +41,7 @@ def main(task: Task) -> None:
         )
     else:
         rows = rows.map_batches(scored, batch_format="pyarrow", **options)
-    rows.write_parquet(task.output)
+    rows.write_parquet(task.output, use_dictionary=False)
 
 
 if __name__ == "__main__":

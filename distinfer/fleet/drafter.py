@@ -61,7 +61,7 @@ class Drafter:
                 repr(given_ranges(job.shapes)),
                 [(name, step.name, step.files.key) for name, step in self._order.extensions.items()],
             ],
-            [asdict(self._order.topology), job.parallel.cuts, self._memory],
+            [asdict(self._order.topology), job.parallel.cuts, self._memory, self._machine.cores],
             [job.fetch is None, binding.tolerances, binding.longest_text, binding.has_python, binding.masks],
             binding.keep if self._order.plan_only else None,
         )

@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -106,7 +108,9 @@ class Examiner:
                 cause = f"the optimised model fails on rows that the plain one scores: {fault}"
                 raise Refused(cause, ("model",)) from None
 
-        pieces = [piece for index in cut_batches(rows, draft.rules) for piece in isolate(run, index).pieces]
+        with ThreadPoolExecutor(model.lanes, "check") as lanes:
+            outcomes = lanes.map(partial(isolate, run), cut_batches(rows, draft.rules))
+            pieces = [piece for outcome in outcomes for piece in outcome.pieces]
         if len(alarmed) > rows.count / 2:
             raise Refused(f"most of the sampled rows lie beyond the range that {draft.variant} holds", ("precision",))
         return split_rows(pieces, draft.layouts, rows)

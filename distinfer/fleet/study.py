@@ -4,6 +4,8 @@ import functools
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -36,6 +38,7 @@ from distinfer.runtime.reference import Reference
 from distinfer.runtime.rows import Array, Row, RowSet
 from distinfer.runtime.variant import Variant
 
+T = TypeVar("T")
 _CALIBRATION_ROWS = (32, 512)  # the fewest and the most
 _CALIBRATION_SECONDS = 1.0
 
@@ -47,8 +50,17 @@ class Study:
         self._job_key, self._memory, self.reference_seconds = key, memory, 0.0
 
     @functools.cached_property
+    def _files(self) -> dict[str, Path]:
+        return self._order.model.require(self._machine.cache)
+
+    @functools.cached_property
     def _programs(self) -> tuple[Program, list[Program]]:
-        return load_programs(self._order.model.require(self._machine.cache), self._order.topology)
+        return load_programs(self._files, self._order.topology)
+
+    def _vouched(self, result: T) -> T:
+        """Weights are read from the model's files at each use, so what is made of them holds only if those stayed."""
+        self._order.model.require_unchanged(self._files)
+        return result
 
     @functools.cached_property
     def _quantities(self) -> set[str]:
@@ -61,7 +73,7 @@ class Study:
         sources = [tail.source for tail in tails] if any(map(sample.is_fixed, sample.padding)) else []
         add_job_steps(plain, replace(binding.edits, tails=(*tails, *sources)))
         remove_unused(plain)
-        run = self._machine.cpu_backend().evaluate(plain)
+        run = self._vouched(self._machine.cpu_backend().evaluate(plain))
         # Rows may not affect each other by more than fp32 allows, whatever the precision.
         reference = Reference(run, sample, tails, self._tolerances(FP32_TOLERANCE), binding.fixed_rows)
         self.reference_seconds = time.perf_counter() - started
@@ -98,7 +110,7 @@ class Study:
         )
         try:
             lowering = self._lowering(variant, analysis)
-            plan = replace(analysis, lowering=lowering).plan(self._programs[1])
+            plan = self._vouched(replace(analysis, lowering=lowering).plan(self._programs[1]))
         except RowFault as fault:
             raise Refused(f"collecting the shapes of inner tensors failed: {fault}", ("model",)) from None
         window_rows = sizing.window_rows(reference, rules, variant.on_gpu, self._machine.cores, binding.has_python)
@@ -145,7 +157,8 @@ class Study:
 
     def _lowering(self, variant: Variant, analysis: Analysis) -> Lowering:
         def calibrated() -> Ranges:
-            return calibrate(analysis.prepared(self._programs[0]), self._calibration_rows(), analysis.evaluate)
+            program = analysis.prepared(self._programs[0])
+            return self._vouched(calibrate(program, self._calibration_rows(), analysis.evaluate))
 
         binding, lists, sample = self._binding, self._order.job.low_precision, self.reference.sample
         ranges, sensitive, probes = variant.ranges or {}, list[str](), list[dict[str, Array]]()

@@ -1,10 +1,11 @@
 """From the job's `model` key to the files that define it, and its signature."""
 
+import os
 from dataclasses import dataclass, replace
 from functools import partial
 
 import distinfer
-from distinfer.cache import Cache, FileSet, digest
+from distinfer.cache import Cache, FileSet, digest, file_digest
 from distinfer.job.model import Model
 from distinfer.memo import remembered
 from distinfer.models.folder import ModelFolder
@@ -36,11 +37,18 @@ def locate_model(model: Model, ring_file: str | None, revision: str | None = Non
     found = find_graphs(model, revision)
     # A Paddle program takes the first of these that there is.
     beside = [(graph.parent / name).exists() for graph in found.graphs for name in combined_names(graph.name)]
-    key = digest("outline", distinfer.__version__, repr([model, found.graphs, ring_file, beside]))
+    # With the content from before it is parsed, or a model that is replaced meanwhile would keep the old outline.
+    contents = [file_digest(graph) for graph in found.graphs if graph.is_file() and os.access(graph, os.R_OK)]
+    key = digest("outline", distinfer.__version__, repr([model, found.graphs, ring_file, beside]), contents)
     read = partial(_outline, model, found, ring_file)
-    outline = remembered(Cache(), key, _Outline, read, lambda known: known.files.is_unchanged())
+    outline = remembered(Cache(), key, _Outline, read, _can_be_kept)
     folder = ModelFolder(found.folders, found.origin)
     return LocatedModel(outline.files, outline.signature, folder, found.revision, outline.topology)
+
+
+def _can_be_kept(outline: _Outline) -> bool:
+    """JSON holds no path that is not text."""
+    return all(map(str.isprintable, outline.files.paths.values())) and outline.files.is_unchanged()
 
 
 def _outline(model: Model, found: Found, ring_file: str | None) -> _Outline:

@@ -25,8 +25,9 @@ def load_onnx(path: Path, download: Download | None = None, briefly: bool = Fals
     A program that is held only `briefly` also leaves the weights of the graph's own file there.
     """
     try:
-        # ONNX reads no weights from a file with several hard links.
-        program = _parse(path.read_bytes(), path, path.name if briefly and path.stat().st_nlink == 1 else None)
+        # ONNX reads no weights from a file with several hard links, or whose name is not text.
+        can_stay = briefly and path.stat().st_nlink == 1 and path.name.isprintable()
+        program = _parse(path.read_bytes(), path, path.name if can_stay else None)
     except OSError as error:
         raise Refused(f"cannot read {path}: {error.strerror}", _AT) from None
     files = _find_weights(program, path, download)
