@@ -75,6 +75,8 @@ class OpenVino:
             "INFERENCE_NUM_THREADS": self._cores,
             "ENABLE_HYPER_THREADING": True,
             "ENABLE_CPU_PINNING": False,
+            # It would keep kernels for 5,000 shapes, which takes gigabytes where texts have many lengths.
+            "CPU_RUNTIME_CACHE_CAPACITY": "64",
         }
         try:
             found = _Compiled(self._cache.require(partition.form) / GRAPH_FILE, settings)
