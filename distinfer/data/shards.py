@@ -13,6 +13,7 @@ from distinfer.program.signature import Signature
 _MOST_BYTES = 256 << 20
 _MOST_ROWS = 1 << 20
 _MOST_FILES = 1000
+_SORTED_ROWS = 2048  # rows are sorted by length within a shard, and among fewer they find few of their own length
 _UNKNOWN_SIZE = 1024
 _KEY_DIGITS, _KEY_STEP = 12, 10_000
 # Multiply-adds a second, roughly: a few cores, and a data-centre GPU.
@@ -57,17 +58,18 @@ class Shard:
 def default_shard_rows(signature: Signature, total_rows: int, on_gpu: bool) -> int:
     """From 2 to 40 seconds of work, aiming at 32 shards. An estimate from the graph alone, so always the same."""
     shapes = [(spec.dtype or "", spec.shape or ()) for spec in signature.inputs.values()]
+    sorted_rows = 0.0
     # How often a row uses each weight: once a position in an image, once a token in a text.
     if any(len(shape) >= 4 for _, shape in shapes):
         uses = 160
     elif any(
         len(shape) == 3 or (len(shape) == 2 and (dtype.startswith("int") or not shape[1])) for dtype, shape in shapes
     ):
-        uses = 32
+        uses, sorted_rows = 32, min(total_rows / 4, _SORTED_ROWS)
     else:
         uses = 1
     per_second = _SPEED[on_gpu] / max(signature.weight_bytes // 4 * uses, 1)
-    rows = min(max(total_rows / 32, 2 * per_second), 40 * per_second, _MOST_ROWS)
+    rows = min(max(total_rows / 32, 2 * per_second, sorted_rows), 40 * per_second, _MOST_ROWS)
     return 1 << max(int(rows), 16).bit_length() - 1
 
 
