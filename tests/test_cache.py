@@ -6,6 +6,7 @@ import pytest
 
 from distinfer import cache as cache_module
 from distinfer.cache import Cache, FileSet
+from distinfer.errors import Lost
 from distinfer.fleet import depot
 from tests.support import data, reference
 from tests.support.jobs import FEATURES, assert_close
@@ -53,3 +54,12 @@ def test_entries_and_files_are_carried_in_pieces(tmp_path, monkeypatch):
         "empty": b"",
     }
     assert (there.require(key) / "file").read_bytes() == b"14 bytes, even"
+
+
+def test_piece_that_comes_after_the_jobs_end_leaves_nothing(tmp_path):
+    with ExitStack() as resources:
+        target = depot.Depot(Cache(tmp_path / "there"), resources)
+        target.write("key", "file", 0, b"in time")
+    with pytest.raises(Lost):
+        target.write("key", "other", 0, b"late")
+    assert not list((tmp_path / "there").iterdir())

@@ -1,11 +1,13 @@
 """Carries cache entries and the user's files between nodes, in pieces, so that nodes need no shared disk."""
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from distinfer.cache import Cache, FileSet, files_in
+from distinfer.errors import Lost
 
 _PIECE_BYTES = 16 << 20
 Item = str | FileSet  # a cache entry's key, or files of the user's
@@ -21,9 +23,25 @@ class Depot:
     """One process's end of a transfer."""
 
     def __init__(self, cache: Cache, resources: ExitStack) -> None:
-        self._cache, self._resources = cache, resources
+        self._cache, self._folders, self._lock, self._is_closed = cache, ExitStack(), threading.Lock(), False
         self._sending: dict[str, dict[str, Path]] = {}
         self._receiving: dict[str, Path] = {}
+        resources.callback(self._close)
+
+    def _close(self) -> None:
+        """A job may end while a late replica is still being fitted out."""
+        with self._lock:
+            self._is_closed = True
+            self._folders.close()
+
+    @contextmanager
+    def _folder_for(self, key: str) -> Iterator[Path]:
+        with self._lock:
+            if self._is_closed:
+                raise Lost("the job has ended")
+            if key not in self._receiving:
+                self._receiving[key] = self._folders.enter_context(self._cache.scratch()) / key
+            yield self._receiving[key]
 
     def _find(self, item: Item) -> dict[str, Path] | None:
         if isinstance(item, FileSet):
@@ -45,15 +63,15 @@ class Depot:
             return file.read(_PIECE_BYTES)
 
     def write(self, key: str, name: str, offset: int, piece: bytes) -> None:
-        if key not in self._receiving:
-            self._receiving[key] = self._resources.enter_context(self._cache.scratch()) / key
-        path = self._receiving[key] / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "ab" if offset else "wb") as file:
-            file.write(piece)
+        with self._folder_for(key) as folder:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with open(folder / name, "ab" if offset else "wb") as file:
+                file.write(piece)
 
     def seal(self, key: str) -> None:
-        self._cache.adopt(self._receiving.pop(key), key)
+        with self._folder_for(key) as folder:
+            del self._receiving[key]
+            self._cache.adopt(folder, key)
 
     def __call__(self, method: str, *arguments: Any) -> Any:
         return getattr(self, method)(*arguments)
